@@ -17,8 +17,8 @@ from torch import nn
 
 import smartmoe
 from smartmoe.gates import NaiveGate, SwitchGate
+from smartmoe.groups import rank_and_size
 from smartmoe.launch import launched
-from smartmoe.world import rank_and_size
 
 GATES = {"naive": NaiveGate, "switch": SwitchGate}
 

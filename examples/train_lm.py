@@ -17,7 +17,7 @@ from rich.progress import track
 import smartmoe
 from smartmoe.launch import launched
 from smartmoe.text import printable
-from smartmoe.together import together
+from smartmoe.transport.together import together
 
 TIMED_STEPS, TRACED_STEPS = 11, 3
 

@@ -19,10 +19,10 @@ from transformers.distributed import DistributedConfig
 from transformers.utils import logging
 
 import smartmoe
+from smartmoe.groups import rank_and_size
 from smartmoe.launch import launched
 from smartmoe.models.generation import same_tokens
 from smartmoe.routed import routed_layers
-from smartmoe.world import rank_and_size
 
 GRANITE = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
 GRANITE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}

@@ -31,7 +31,7 @@ from torch import Tensor, nn
 
 import smartmoe
 from smartmoe.launch import launched
-from smartmoe.schedule.simulate import Workload, simulate
+from smartmoe.planner.simulate import Workload, simulate
 
 BLOCKING = "all_to_all", "all_gather"
 TCP_PAYLOAD = 1448 / 1514  # of an Ethernet frame
@@ -175,7 +175,7 @@ def measure(contenders: dict[str, Contender], args: argparse.Namespace) -> dict[
 def predicted_seconds(ours: Contender, shape: Shape, mbit: float | None) -> float:
     """The simulator's figure, from this machine's speeds and the link's stated rate, or else its measured one."""
     layer, size = ours.module, dist.get_world_size()
-    costs = layer.history.costs or [*layer.peers(ours.batches[0].device).costs.values()][-1]
+    costs = layer.history.costs or [*layer.ep_group(ours.batches[0].device).costs.values()][-1]
     link, speed = costs.link, costs.speed
     per_node = int(os.environ.get("LOCAL_WORLD_SIZE", size))
     if mbit:

@@ -22,7 +22,7 @@ from torch.optim import Optimizer
 
 import smartmoe
 from smartmoe.launch import launched
-from smartmoe.training.groups import gathered
+from smartmoe.parallel.groups import gathered
 
 
 def save_plain(path: Path, model: nn.Module, optimizer: Optimizer) -> None:

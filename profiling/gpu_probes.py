@@ -11,17 +11,17 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from reference import Case, always_relayed
+from reference import Case, always_hierarchical
 from torch import Tensor
 
 from smartmoe.experts.paths import groups_on_device
-from smartmoe.schedule.costs import Link
-from smartmoe.schedule.peers import Peers
-from smartmoe.schedule.placement import Nodes
-from smartmoe.trace import runs, summary
+from smartmoe.report import runs, summary
 from smartmoe.trace.recorder import record
 from smartmoe.transport import open_transport
+from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.interface import Transfer, Transport, TransportError
+from smartmoe.transport.link import Link
+from smartmoe.transport.nodes import Nodes
 
 STALL_SECONDS = 15  # a group's timeout must also let NCCL connect
 DELAY_CYCLES = 2_000_000  # about a millisecond
@@ -49,21 +49,21 @@ class DeviceCase(Case):
 
 
 def needs_gpu(probe: Callable[["Probes"], str]) -> Callable[["Probes"], str]:
-    return lambda self: probe(self) if self.peers.transport.name == "native" else "skipped: it needs a GPU"
+    return lambda self: probe(self) if self.ep_group.transport.name == "native" else "skipped: it needs a GPU"
 
 
 class Probes:
     def __init__(self, device: torch.device, traces: Path) -> None:
         self.device, self.traces = device, traces
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.peers = Peers.of(dist.group.WORLD, device)
+        self.ep_group = ExpertGroup.of(dist.group.WORLD, device)
 
     def case(self, tokens: int = 48, **options: object) -> DeviceCase:
         return DeviceCase(tuple(tokens + rank for rank in range(self.size)), device=self.device, **options)
 
     def send(self, rows: Tensor, lane: int = 0, transport: Transport | None = None) -> Transfer:
         each = [len(rows) // self.size] * self.size
-        transfer = (transport or self.peers.transport).prepare(torch.empty_like(rows), each, each, lane)
+        transfer = (transport or self.ep_group.transport).prepare(torch.empty_like(rows), each, each, lane)
         transfer.start(rows)
         return transfer
 
@@ -107,7 +107,7 @@ class Probes:
         rows = torch.ones(self.size << 14, 8192, dtype=torch.bfloat16, device=self.device)
 
         def step() -> Tensor:
-            with self.peers.transport.computing():
+            with self.ep_group.transport.computing():
                 transfers = [self.send(rows) for _ in range(4)]
                 product = rows[:8192] @ rows[:8192]
                 return sum(transfer.wait()[0, 0] for transfer in transfers) + product[0, 0]
@@ -130,16 +130,16 @@ class Probes:
         return f"outputs and gradients of {len(cases) + 1} layers equal the per-token loop's"
 
     def shadows_and_relays(self) -> str:
-        self.peers.costs.clear()
-        self.peers.nodes, self.peers.link = Nodes([rank // 2 for rank in range(self.size)]), Link(1e-5, 1e3, 1e9)
+        self.ep_group.costs.clear()
+        self.ep_group.nodes, self.ep_group.link = Nodes([rank // 2 for rank in range(self.size)]), Link(1e-5, 1e3, 1e9)
         hot, phases = (0,) * 20 * self.size + tuple(range(2 * self.size)), set()
-        prepare = self.peers.prepare
+        prepare = self.ep_group.prepare
 
         def noting(phase, incoming, receives, sends, lane=0, **facts):
             phases.add((phase, lane))
             return prepare(phase, incoming, receives, sends, lane, **facts)
 
-        with always_relayed(), mock.patch.object(self.peers, "prepare", noting):
+        with always_hierarchical(), mock.patch.object(self.ep_group, "prepare", noting):
             for kind in "plain", "modules":
                 self.case(150, top_k=1, kind=kind, h=16, among=hot, settings={"chunks": 2}).check()
         assert {("shadow gradients", 0), ("dispatch", 1)} <= phases, phases
@@ -152,7 +152,7 @@ class Probes:
 
     @needs_gpu
     def stream_race(self) -> str:
-        case, prepare = self.case(dtype=torch.float64, settings={"chunks": 3}), self.peers.transport.prepare
+        case, prepare = self.case(dtype=torch.float64, settings={"chunks": 3}), self.ep_group.transport.prepare
 
         def poisoning(incoming, *args):
             """Fills freed memory with NaN, and holds up one rank's experts and so the other ranks' exchange."""
@@ -167,7 +167,7 @@ class Probes:
             blocking.settings.overlap = False
             batches = [case.inputs(self.rank, turn) for turn in range(5)]
             wanted, results = [self.train(blocking, batch) for batch in batches], []
-            with mock.patch.object(self.peers.transport, "prepare", poisoning):
+            with mock.patch.object(self.ep_group.transport, "prepare", poisoning):
                 for turn in range(50):
                     results.append(self.train(overlapped, batches[turn % 5]))
             torch.testing.assert_close(results, 10 * wanted)

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import smartmoe
 from smartmoe.launch import launched
-from smartmoe.trace import runs, summary
+from smartmoe.report import runs, summary
 
 SCHEDULES = {"blocking": False, "overlapped": True}
 
@@ -77,7 +77,7 @@ def compare(args: argparse.Namespace, times: list[tuple[float, float]], ranks: i
         f"The step is {times[0][0] - times[1][0]:.1f} ms shorter, and {exposed[0] - exposed[1]:.1f} ms less is exposed."
     )
     if args.plot:
-        from smartmoe.trace.plot import draw
+        from smartmoe.report.plot import draw
 
         draw(loaded, args.plot)
 

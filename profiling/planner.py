@@ -4,12 +4,14 @@ import argparse
 import statistics
 import timeit
 
-from smartmoe.schedule.census import Census
-from smartmoe.schedule.choice import choose
-from smartmoe.schedule.costs import Costs, Link, Speed
-from smartmoe.schedule.placement import Nodes, Placement
-from smartmoe.schedule.plan import make_plan
-from smartmoe.schedule.simulate import Workload, count_table
+from smartmoe.planner.choice import choose
+from smartmoe.planner.costs import Costs, Speed
+from smartmoe.planner.counts import TokenCounts
+from smartmoe.planner.placement import Placement
+from smartmoe.planner.plan import make_plan
+from smartmoe.planner.simulate import Workload, count_table
+from smartmoe.transport.link import Link
+from smartmoe.transport.nodes import Nodes
 
 
 def milliseconds(ranks: int, experts: int, skew: float) -> float:
@@ -19,8 +21,8 @@ def milliseconds(ranks: int, experts: int, skew: float) -> float:
     costs = Costs(Link(2e-5, 5e10, 3e11), Speed(1e-5, 5e-8), 2 * work.d_model, work.expert_bytes)
 
     def plan() -> None:
-        census = Census(table, placement, nodes, slices)
-        make_plan(census, choose(census, costs, True, None, True), costs, 0)
+        token_counts = TokenCounts(table, placement, nodes, slices)
+        make_plan(token_counts, choose(token_counts, costs, True, None, True), costs, 0)
 
     return 1e3 * statistics.median(timeit.repeat(plan, number=1, repeat=101))
 

@@ -12,12 +12,14 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from smartmoe.schedule.arrange import proposals
-from smartmoe.schedule.census import Census
-from smartmoe.schedule.choice import Choice, choose
-from smartmoe.schedule.costs import Costs, Link, Speed
-from smartmoe.schedule.placement import Nodes, Placement
-from smartmoe.schedule.simulate import count_table
+from smartmoe.planner.arrange import proposals
+from smartmoe.planner.choice import Choice, choose
+from smartmoe.planner.costs import Costs, Speed
+from smartmoe.planner.counts import TokenCounts
+from smartmoe.planner.placement import Placement
+from smartmoe.planner.simulate import count_table
+from smartmoe.transport.link import Link
+from smartmoe.transport.nodes import Nodes
 
 PASSAGE = 128  # tokens
 
@@ -43,7 +45,7 @@ def loads(keys: Tensor, experts: int, ranks: int, tokens: int, costs: Costs) -> 
 
     def plan(keys: Tensor, placement: Placement, shadow: bool) -> Choice:
         table, slices = count_table([part.flatten(0, 1) for part in keys.chunk(ranks)], tokens, placement, nodes)
-        return choose(Census(table, placement, nodes, slices), costs, True, None, shadow)
+        return choose(TokenCounts(table, placement, nodes, slices), costs, True, None, shadow)
 
     chosen = torch.zeros(past[..., 0].numel(), experts + 1).scatter_(1, past.flatten(0, 1), 1)[:, 1:]
     pairs = (chosen.T @ chosen).double().numpy()

@@ -4,17 +4,17 @@ from importlib import import_module
 from typing import Any
 
 from smartmoe import gates
-from smartmoe.balance import balance_loss, load_statistics
 from smartmoe.distributed import DistributedGroupedDataParallel
 from smartmoe.experts.activations import Pure
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.layers import FMoE
+from smartmoe.layers.balance import balance_loss, load_statistics
+from smartmoe.layers.serving import serving
 from smartmoe.linear import FMoELinear
-from smartmoe.replacement import rebalance
+from smartmoe.parallel.clipping import clip_grad_norm_
+from smartmoe.parallel.rebalancing import rebalance
+from smartmoe.parallel.scaling import GradScaler
 from smartmoe.routed import RoutedExperts
-from smartmoe.serve import serving
-from smartmoe.training.clipping import clip_grad_norm_
-from smartmoe.training.scaling import GradScaler
 from smartmoe.transformer import FMoETransformerMLP
 
 _LAZY = {  # these modules are slow to import
@@ -27,7 +27,7 @@ _LAZY = {  # these modules are slow to import
     "load_checkpoint": "checkpoint",
     "load_fastmoe_checkpoint": "checkpoint",
     "save_checkpoint": "checkpoint",
-    "shard_experts": "training.fsdp",
+    "shard_experts": "parallel.fsdp",
 }
 
 __all__ = [

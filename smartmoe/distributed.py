@@ -11,13 +11,13 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from smartmoe import guard
+from smartmoe.parallel import guard
+from smartmoe.parallel.buckets import Averaging
+from smartmoe.parallel.drift import DriftWatch
+from smartmoe.parallel.experts import copy_from_first_rank, layers_with_experts, owners, spread_layers
+from smartmoe.parallel.groups import replicas, twin
+from smartmoe.parallel.reducer import Reducer
 from smartmoe.routed import RoutedExperts
-from smartmoe.training.buckets import Averaging
-from smartmoe.training.drift import DriftWatch
-from smartmoe.training.experts import copy_from_first_rank, layers_with_experts, owners, spread_layers
-from smartmoe.training.groups import replicas, twin
-from smartmoe.training.reducer import Reducer
 
 Group = dist.ProcessGroup | None
 

@@ -37,3 +37,8 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
 
 def _named(name: Any) -> GroupRef:
     return GroupRef(None if name is None else dist.distributed_c10d._resolve_process_group(name))
+
+
+def rank_and_size() -> tuple[int, int]:
+    """In the default group; a process without one is rank 0 of 1."""
+    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)

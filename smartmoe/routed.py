@@ -8,20 +8,20 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from smartmoe import guard
+from smartmoe.dispatch import select
+from smartmoe.dispatch.call import DTYPES, Call
+from smartmoe.dispatch.history import History
+from smartmoe.dispatch.same_tokens import run_on_same_tokens
+from smartmoe.dispatch.settings import Settings
 from smartmoe.experts.binding import bind
 from smartmoe.experts.modules import Fused
 from smartmoe.experts.sums import wide
 from smartmoe.groups import GroupRef
 from smartmoe.linear import FMoELinear
-from smartmoe.schedule import step
-from smartmoe.schedule.call import DTYPES, Call
-from smartmoe.schedule.history import History
-from smartmoe.schedule.peers import Peers
-from smartmoe.schedule.placement import Placement
-from smartmoe.schedule.same_tokens import run_on_same_tokens
-from smartmoe.schedule.settings import Settings
+from smartmoe.parallel import guard
+from smartmoe.planner.placement import Placement
 from smartmoe.trace.ranges import span
+from smartmoe.transport.group import ExpertGroup
 
 SERIALS = itertools.count()
 
@@ -80,7 +80,7 @@ class RoutedExperts(nn.Module):
         group = self.group
         return 0 if group is None else dist.get_rank(group) % self.world_size
 
-    def peers(self, device: torch.device) -> Peers | None:
+    def ep_group(self, device: torch.device) -> ExpertGroup | None:
         if self.world_size == 1:
             return None
         group = self.group
@@ -89,10 +89,10 @@ class RoutedExperts(nn.Module):
                 f"world_size is {self.world_size}, but there is no process group: launch with `torchrun "
                 f"--nproc-per-node={self.world_size}` and call torch.distributed.init_process_group()"
             )
-        peers = Peers.of(group, device)
-        if peers.size != self.world_size:
-            peers.refuse(ValueError(f"world_size is {self.world_size}, but the group has {peers.size} ranks"))
-        return peers
+        ep_group = ExpertGroup.of(group, device)
+        if ep_group.size != self.world_size:
+            ep_group.refuse(ValueError(f"world_size is {self.world_size}, but the group has {ep_group.size} ranks"))
+        return ep_group
 
     def forward(self, x: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
         """`x [..., d]`, with global `expert_ids [..., k]` (-1 for none) and their `scores [..., k]`."""
@@ -117,30 +117,36 @@ class RoutedExperts(nn.Module):
             opaque = torch.compiler.disable(RoutedExperts.route)
             return opaque(self, x, ids, scores, meanwhile=meanwhile, fused=fused)
         guard.check_wrappers(self)
-        peers = self.peers(x.device)
-        layer = peers.identify(self, self.serial) if peers else (self.serial, 0)
+        ep_group = self.ep_group(x.device)
+        layer = ep_group.identify(self, self.serial) if ep_group else (self.serial, 0)
 
         def run(x: Tensor, scores: Tensor) -> Tensor:
             try:
-                call = self._call(x, ids, scores, fused, peers, layer)
+                call = self._call(x, ids, scores, fused, ep_group, layer)
             except Exception as error:
                 self.refuse(error, x.device)
             call.meanwhile = meanwhile
             if not self.settings.token_bound or torch.is_grad_enabled():
                 self.history.record(call.keys, self.training)
-            if peers and self.settings.same_tokens:
+            if ep_group and self.settings.same_tokens:
                 assert self.group is not None
-                return run_on_same_tokens(call, peers, self.group)
-            return step.run(call)
+                return run_on_same_tokens(call, ep_group, self.group)
+            return select.run(call)
 
         with span("forward", layer=layer[0]):
             return guard.holding(self.experts, run, x, scores)
 
     def _call(
-        self, x: Tensor, ids: Tensor, scores: Tensor, fused: Fused | None, peers: Peers | None, layer: tuple[int, int]
+        self,
+        x: Tensor,
+        ids: Tensor,
+        scores: Tensor,
+        fused: Fused | None,
+        ep_group: ExpertGroup | None,
+        layer: tuple[int, int],
     ) -> Call:
         check_inputs(x, ids, scores)
-        rank = peers.rank if peers else 0
+        rank = ep_group.rank if ep_group else 0
         count = int(self.placement.sizes[rank])
         experts = bind(self.experts, fused, self, count, x, self._outputs)
         if experts.count != count:
@@ -150,8 +156,10 @@ class RoutedExperts(nn.Module):
             )
         x = x.to(experts.dtype)
         keys, scores = ids.long() + 1, scores.to(wide(experts.dtype))
-        output = experts.output(x) if peers or experts.defers_weight_grad else None
-        return Call(experts, x, keys, scores, output, self.placement, self.settings, self.history, rank, peers, layer)
+        output = experts.output(x) if ep_group or experts.defers_weight_grad else None
+        return Call(
+            experts, x, keys, scores, output, self.placement, self.settings, self.history, rank, ep_group, layer
+        )
 
     def serve(self, x: Tensor, ids: Tensor, scores: Tensor) -> None:
         """Take part in the other ranks' call with no tokens. A subclass that passes `fused` to `route` does so here."""
@@ -159,14 +167,14 @@ class RoutedExperts(nn.Module):
 
     def refuse(self, error: Exception, device: torch.device) -> NoReturn:
         """Raise `error`, about bad input, on this rank, and its message on all others."""
-        if peers := self.peers(device):
-            peers.refuse(error)
+        if ep_group := self.ep_group(device):
+            ep_group.refuse(error)
         raise error
 
     def gather_counts(self, counts: Tensor) -> Tensor:
         """Every rank's int64 `counts [m]`, as `[W, m]`, for gates that communicate."""
-        peers = self.peers(counts.device)
-        return peers.share(counts) if peers else counts[None]
+        ep_group = self.ep_group(counts.device)
+        return ep_group.share(counts) if ep_group else counts[None]
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

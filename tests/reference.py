@@ -9,13 +9,14 @@ import torch.nn.functional as F
 from torch import nn
 
 from smartmoe import Pure, RoutedExperts, StackedMLP
+from smartmoe.dispatch import select
+from smartmoe.experts.reference import per_token
 from smartmoe.experts.seeding import expert_seeds
-from smartmoe.reference import per_token
-from smartmoe.schedule import step
-from smartmoe.schedule.costs import Link
-from smartmoe.schedule.peers import Peers
-from smartmoe.schedule.placement import Nodes, Placement
-from smartmoe.world import rank_and_size
+from smartmoe.groups import rank_and_size
+from smartmoe.planner.placement import Placement
+from smartmoe.transport.group import ExpertGroup
+from smartmoe.transport.link import Link
+from smartmoe.transport.nodes import Nodes
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
 SLOW_LINK = Link(latency=1e-5, bandwidth=1e3, near_bandwidth=1e9)  # makes shadows and relays pay at toy sizes
@@ -46,23 +47,23 @@ KINDS = [*STACKED, "modules"]
 
 def pretend(link=None, nodes=None):
     """Replace what the default group would measure and find. `nodes` has each rank's node."""
-    peers = Peers.of(dist.group.WORLD, torch.device("cpu"))
-    peers.costs.clear()
+    ep_group = ExpertGroup.of(dist.group.WORLD, torch.device("cpu"))
+    ep_group.costs.clear()
     if link:
-        peers.link = link
+        ep_group.link = link
     if nodes:
-        peers.nodes = Nodes(nodes)
-    return peers
+        ep_group.nodes = Nodes(nodes)
+    return ep_group
 
 
-def always_relayed():
+def always_hierarchical():
     """A context in which rows are relayed wherever the nodes are tiered, whether or not that pays."""
-    real = step.choose
+    real = select.choose
 
-    def choose(census, *args):
-        return real(census, *args)._replace(merged=False, relayed=census.nodes.tiered)
+    def choose(token_counts, *args):
+        return real(token_counts, *args)._replace(merged=False, hierarchical=token_counts.nodes.hierarchical)
 
-    return mock.patch.object(step, "choose", choose)
+    return mock.patch.object(select, "choose", choose)
 
 
 @dataclass

@@ -12,17 +12,17 @@ from reference import Case, pretend
 from torch import nn
 
 import smartmoe
-from smartmoe.schedule.costs import Link
-from smartmoe.schedule.peers import Peers
+from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.interface import Transfer
+from smartmoe.transport.link import Link
 
 
 @contextmanager
 def transfers():
     """The phases of all transfers in the block."""
-    peers = Peers.of(dist.group.WORLD, torch.device("cpu"))
-    phases, real = [], peers.prepare
-    with mock.patch.object(peers, "prepare", lambda phase, *a, **k: phases.append(phase) or real(phase, *a, **k)):
+    ep_group = ExpertGroup.of(dist.group.WORLD, torch.device("cpu"))
+    phases, real = [], ep_group.prepare
+    with mock.patch.object(ep_group, "prepare", lambda phase, *a, **k: phases.append(phase) or real(phase, *a, **k)):
         yield phases
 
 
@@ -64,13 +64,13 @@ def token_bound():
 
 def bounded_messages_keep_their_size():
     """A CUDA graph replays the sizes that it captured, whatever has run since."""
-    peers = pretend()
+    ep_group = pretend()
     cases = [Case((4, 0, 2), d=d, settings={"token_bound": 4}) for d in (8, 128)]
     layers = [case.check_inference() for case in cases]
     Case((900,) * 3, experts=64).layer()(*Case((900,) * 3).inputs(0)[:3])
     with (
         mock.patch.object(Transfer, "read", side_effect=AssertionError("a host sync")),
-        mock.patch.object(peers, "send_to_all", wraps=peers.send_to_all) as sent,
+        mock.patch.object(ep_group, "send_to_all", wraps=ep_group.send_to_all) as sent,
     ):
         for case, layer in zip(cases * 2, layers * 2):
             case.check_inference(layer)

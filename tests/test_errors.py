@@ -10,7 +10,7 @@ from reference import Case
 from torch import nn
 
 from smartmoe import RoutedExperts, StackedMLP
-from smartmoe.together import together
+from smartmoe.transport.together import together
 
 
 def bad_inputs():

@@ -10,12 +10,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from smartmoe.cli import main
-from smartmoe.schedule.census import Census, slices_for, take_census
-from smartmoe.schedule.choice import choose
-from smartmoe.schedule.costs import Costs, Link, Speed
-from smartmoe.schedule.placement import Nodes, Placement
-from smartmoe.schedule.plan import make_plan
-from smartmoe.schedule.simulate import Workload, simulate
+from smartmoe.planner.choice import choose
+from smartmoe.planner.costs import Costs, Speed
+from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
+from smartmoe.planner.placement import Placement
+from smartmoe.planner.plan import make_plan
+from smartmoe.planner.simulate import Workload, simulate
+from smartmoe.transport.link import Link
+from smartmoe.transport.nodes import Nodes
 
 
 @st.composite
@@ -32,17 +34,17 @@ def jobs(draw):
     popularity = random.dirichlet(np.full(experts + 1, draw(st.sampled_from([0.1, 10.0]))))
     keys = [random.choice(experts + 1, (random.choice([0, 3, 20]), top_k), p=popularity) for _ in range(ranks)]
     slices = slices_for(ranks, chunks)
-    table = np.stack([take_census(torch.tensor(k), placement, nodes, rank, slices) for rank, k in enumerate(keys)])
-    census = Census(table, placement, nodes, slices)
+    table = np.stack([count_tokens(torch.tensor(k), placement, nodes, rank, slices) for rank, k in enumerate(keys)])
+    token_counts = TokenCounts(table, placement, nodes, slices)
     link = Link(1e-6, draw(st.sampled_from([1e2, 1e9])), 1e9)
     costs = Costs(link, Speed(1e-6, 1e-3), 100, draw(st.sampled_from([None, 10, 1000])))
-    choice = choose(census, costs, draw(st.booleans()), chunks, draw(st.sampled_from([True, True, False])))
-    return census, keys, [make_plan(census, choice, costs, rank) for rank in range(ranks)]
+    choice = choose(token_counts, costs, draw(st.booleans()), chunks, draw(st.sampled_from([True, True, False])))
+    return token_counts, keys, [make_plan(token_counts, choice, costs, rank) for rank in range(ranks)]
 
 
-def deliver(census, keys, plans, chunk):
+def deliver(token_counts, keys, plans, chunk):
     """Move a chunk's rows as the plans direct, checking each count. Returns the rows that end on each rank."""
-    holder, ranks, chunks = census.placement.holder, len(plans), len(plans[0].chunks)
+    holder, ranks, chunks = token_counts.placement.holder, len(plans), len(plans[0].chunks)
     held = []
     for rank, (plan, its_keys) in enumerate(zip(plans, keys)):
         kept = set(plan.loan.borrowed if plan.loan else ())
@@ -65,10 +67,10 @@ def deliver(census, keys, plans, chunk):
 @settings(max_examples=80, derandomize=True, deadline=None, database=None)
 @given(jobs())
 def test_every_send_has_its_receive_and_every_slot_is_served_once(job):
-    census, keys, plans = job
-    placement, served = census.placement, Counter()
+    token_counts, keys, plans = job
+    placement, served = token_counts.placement, Counter()
     for chunk in range(len(plans[0].chunks)):
-        for rank, (plan, rows) in enumerate(zip(plans, deliver(census, keys, plans, chunk))):
+        for rank, (plan, rows) in enumerate(zip(plans, deliver(token_counts, keys, plans, chunk))):
             counts = Counter(expert for row in rows for expert in row if placement.holder[expert] == rank)
             assert plan.chunks[chunk].counts == [counts[expert] for expert in placement.experts_of(rank)]
             served += counts
@@ -96,9 +98,9 @@ def test_the_cost_model_picks_the_lever_that_the_case_needs():
     even, skewed = Workload(4096, 512, 1024, 16, 4), Workload(16384, 256, 512, 16, 1, skew=3)
     assert simulate(even, 4, 4, fast, speed).choice.merged
     overlapped = simulate(even, 4, 1, slow, speed)
-    assert overlapped.choice.chunks > 1 and not overlapped.choice.kept.any() and not overlapped.choice.relayed
+    assert overlapped.choice.chunks > 1 and not overlapped.choice.kept.any() and not overlapped.choice.hierarchical
     assert overlapped.experts_alone < overlapped.smartmoe < overlapped.blocking
-    assert simulate(even, 4, 2, slow, speed).choice.relayed
+    assert simulate(even, 4, 2, slow, speed).choice.hierarchical
     assert simulate(skewed, 4, 1, slow, speed).choice.imbalance < 1.2
 
 

@@ -7,13 +7,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from reference import SLOW_LINK, Case, always_relayed, pretend
+from reference import SLOW_LINK, Case, always_hierarchical, pretend
 from torch import nn
 from torch.nn.utils import prune
 
 import smartmoe
-from smartmoe.schedule.arrange import proposals
-from smartmoe.schedule.placement import Nodes, Placement
+from smartmoe.planner.arrange import proposals
+from smartmoe.planner.placement import Placement
+from smartmoe.transport.nodes import Nodes
 
 
 def train(layer, optimizer, case, turns):
@@ -49,7 +50,7 @@ def training_goes_on_unchanged(nodes):
         (move,) = smartmoe.rebalance(moved, optimizers[1], steps=10_000).values()
         assert move.experts and move.load_after < move.load_before
         moved.settings.shadow = True
-        with always_relayed():
+        with always_hierarchical():
             got += train(moved, optimizers[1], case, range(2, 5))
         torch.testing.assert_close(got, want)
 

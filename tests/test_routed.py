@@ -9,13 +9,13 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
-from reference import KINDS, SLOW_LINK, TOLERANCE, Case, always_relayed, pretend
+from reference import KINDS, SLOW_LINK, TOLERANCE, Case, always_hierarchical, pretend
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from smartmoe import RoutedExperts
-from smartmoe.schedule import measure, step
-from smartmoe.world import rank_and_size
+from smartmoe.dispatch import select
+from smartmoe.groups import rank_and_size
 
 SCHEDULES = [{}, {"overlap": False}, {"chunks": 1}, {"chunks": 3}, {"chunks": 8}]
 
@@ -61,8 +61,8 @@ def test_needs_no_process_group():
 
 def plans_of(case, **options):
     plans = []
-    real = step.run_plan
-    with mock.patch.object(step, "run_plan", lambda call, plan, on: plans.append(plan) or real(call, plan, on)):
+    real = select.run_plan
+    with mock.patch.object(select, "run_plan", lambda call, plan, on: plans.append(plan) or real(call, plan, on)):
         case.check(**options)
     return plans
 
@@ -79,12 +79,12 @@ def levers():
                 case.settings = {"shadow": shadow, "chunks": 3 if kind == "gated" else None}
                 if shadow:
                     case.top_k = 1
-                with always_relayed():
+                with always_hierarchical():
                     (plan,) = plans_of(case)
                 assert (plan.loan is not None) == shadow, case
                 assert len(plan.next_ranks) == (2 if nodes else 1), case
             for reentrant in False, True:
-                with always_relayed():
+                with always_hierarchical():
                     case.check(call=partial(checkpoint, use_reentrant=reentrant))
 
 
@@ -180,7 +180,7 @@ def eight_bits():
         pretend(SLOW_LINK, nodes)
         case = Case((9, 5, 7), top_k=4, kind=kind, d=70, dtype=torch.float32)
         case.settings = {"wire_bits": 8, "shadow": False}
-        with always_relayed():
+        with always_hierarchical():
             case.check_inference(case.check(tolerance=0.03), tolerance=0.03)
         with pytest.raises(AssertionError, match="output is off"):
             case.check()
@@ -189,7 +189,7 @@ def eight_bits():
 def no_clock_when_deterministic():
     torch.use_deterministic_algorithms(True)
     try:
-        with mock.patch.object(measure.time, "perf_counter", side_effect=AssertionError):
+        with mock.patch("time.perf_counter", side_effect=AssertionError):
             Case().check()
     finally:
         torch.use_deterministic_algorithms(False)

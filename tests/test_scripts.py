@@ -12,11 +12,11 @@ TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
 
 
 def test_the_example_on_two_nodes():
-    meeting = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
+    handshake = ["--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     job = "examples/smart_schedule.py --gate switch --tokens 64 --d-model 16 --d-dense 32 --d-hidden 32".split()
-    with subprocess.Popen([*TORCHRUN, *meeting, "--node-rank=1", *job], cwd=ROOT) as other:
+    with subprocess.Popen([*TORCHRUN, *handshake, "--node-rank=1", *job], cwd=ROOT) as other:
         try:
-            command = [*TORCHRUN, *meeting, "--node-rank=0", *job]
+            command = [*TORCHRUN, *handshake, "--node-rank=0", *job]
             assert "2 ranks" in subprocess.check_output(command, cwd=ROOT, text=True, timeout=90 * PATIENCE)
             assert other.wait(30 * PATIENCE) == 0
         finally:

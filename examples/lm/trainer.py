@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import smartmoe
 from lm.model import LanguageModel
-from smartmoe.world import rank_and_size
+from smartmoe.groups import rank_and_size
 
 BALANCE_WEIGHT = 0.01
 WARM_UP_STEPS = 30

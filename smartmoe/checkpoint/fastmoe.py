@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from smartmoe.checkpoint.layout import Layout, Place, box, plain
 from smartmoe.routed import RoutedExperts
-from smartmoe.together import together
+from smartmoe.transport.together import together
 
 Paths = str | os.PathLike | Sequence[str | os.PathLike]
 

@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from smartmoe.distributed import DistributedGroupedDataParallel
+from smartmoe.parallel.experts import layers_with_experts
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_sharded, local
-from smartmoe.training.experts import layers_with_experts
 
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}  # added by torch.compile and by checkpoint_wrapper
 PIECE_BYTES = 8 << 20  # a piece is read whole, so large experts get one each

@@ -12,8 +12,8 @@ from torch.optim import Optimizer
 
 from smartmoe.checkpoint.layout import Layout, Optimizers, Place, listed, share_mark
 from smartmoe.checkpoint.reader import Reader
-from smartmoe.together import together
-from smartmoe.training.groups import gathered
+from smartmoe.parallel.groups import gathered
+from smartmoe.transport.together import together
 
 
 @torch.no_grad()

@@ -22,9 +22,9 @@ from torch.futures import Future
 from smartmoe.checkpoint.folder import commit, new_save_name
 from smartmoe.checkpoint.layout import Layout, Optimizers, Place, listed
 from smartmoe.checkpoint.window import Window
-from smartmoe.together import together
-from smartmoe.training.groups import gathered
-from smartmoe.world import rank_and_size
+from smartmoe.groups import rank_and_size
+from smartmoe.parallel.groups import gathered
+from smartmoe.transport.together import together
 
 
 def save_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers = None, extra: Any = None) -> None:

@@ -9,7 +9,7 @@ from functools import cache
 
 from torch.distributed.checkpoint import SavePlan, default_planner
 
-from smartmoe import guard
+from smartmoe.parallel import guard
 
 
 @cache

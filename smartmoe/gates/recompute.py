@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from smartmoe.schedule.history import in_reentrant_forward, recomputing
+from smartmoe.dispatch.history import in_reentrant_forward, recomputing
 
 CALLS_IN_FLIGHT = 1024  # calls of one gate that may await their backward
 

@@ -9,12 +9,12 @@ import torch
 from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
 from transformers.generation import BaseStreamer
 
+from smartmoe.groups import rank_and_size
+from smartmoe.layers.serving import serving
 from smartmoe.models.generation import plain_generate, same_tokens
 from smartmoe.models.prompts import Encoder
 from smartmoe.models.sampling import Chooser, Sampling
-from smartmoe.serve import serving
-from smartmoe.training.groups import gathered
-from smartmoe.world import rank_and_size
+from smartmoe.parallel.groups import gathered
 
 
 @dataclass

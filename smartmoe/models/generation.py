@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
+from smartmoe.layers.serving import serving
+from smartmoe.parallel.groups import gathered
 from smartmoe.routed import routed_layers
-from smartmoe.serve import serving
-from smartmoe.training.groups import gathered
 
 plain_generate: Any = GenerationMixin.generate  # before `adopt_transformers` wraps it
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from smartmoe.experts.activations import Pure
 from smartmoe.models.files import Stored, some
 from smartmoe.models.stacks import ModelExperts, fill_experts, plain_activation
-from smartmoe.schedule.placement import Placement
+from smartmoe.planner.placement import Placement
 
 LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed")  # set by transformers' `use_experts_implementation`
 

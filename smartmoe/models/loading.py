@@ -10,13 +10,13 @@ from torch import nn
 from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
+from smartmoe.dispatch.settings import Settings
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.mlps import MLPParts
 from smartmoe.models.opening import open_model
 from smartmoe.models.ranks import is_first_rank, on_each_rank, spread
 from smartmoe.models.upcycle import Recipe, share_routers
-from smartmoe.schedule.settings import Settings
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from smartmoe.groups import rank_and_size
 from smartmoe.launch import launched
-from smartmoe.together import together
-from smartmoe.world import rank_and_size
+from smartmoe.transport.together import together
 
 T = TypeVar("T")
 SPEAK_UP_SECONDS, GIVE_UP_SECONDS = 5, 60

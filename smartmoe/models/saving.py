@@ -15,10 +15,10 @@ from smartmoe.models.ranks import is_first_rank, roll_call
 from smartmoe.models.stacks import ModelExperts
 from smartmoe.models.upcycle import Recipe
 from smartmoe.models.writer import untied, writing
+from smartmoe.parallel.groups import ranks_of
 from smartmoe.routed import RoutedExperts, routed_layers
 from smartmoe.sharded import is_sharded
-from smartmoe.together import together
-from smartmoe.training.groups import ranks_of
+from smartmoe.transport.together import together
 
 ALONE = (
     "All ranks must call save_pretrained, since each has its own experts: do not put it under `if rank == 0`. "

@@ -20,7 +20,7 @@ from smartmoe.models.ranks import from_first_rank, is_first_rank
 from smartmoe.models.sampling import Sampling
 from smartmoe.models.tokenizer import check_size, load_tokenizer
 from smartmoe.text import printable
-from smartmoe.together import together
+from smartmoe.transport.together import together
 
 CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a terminal would obey these; tabs and newlines stay
 

@@ -1,1 +1,1 @@
-"""Ranges for profilers, and the report on how well a trace overlaps."""
+"""The ranges that a layer shows to profilers, and a recorder for them."""

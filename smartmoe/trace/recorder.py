@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from smartmoe.world import rank_and_size
+from smartmoe.groups import rank_and_size
 
 
 @contextmanager

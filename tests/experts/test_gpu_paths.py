@@ -11,7 +11,7 @@ from smartmoe.experts import paths, room
 from smartmoe.experts.activations import Pure
 from smartmoe.experts.gpu_blocks import Dense, Grouped, Looped
 from smartmoe.experts.room import EXCHANGE_SMS, reserved_sms, room_for_exchange
-from smartmoe.schedule.wire import wire_format
+from smartmoe.transport.wire import wire_format
 
 V100, A100, H100 = (7, 0), (8, 0), (9, 0)
 

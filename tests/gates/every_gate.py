@@ -7,7 +7,7 @@ import torch.distributed as dist
 from torch.testing import assert_close
 
 from smartmoe import FMoETransformerMLP, gates
-from smartmoe.reference import per_token
+from smartmoe.experts.reference import per_token
 
 TIGHT = (0.5, 0.5)
 DEEPSEEK = partial(gates.TopKGate, score="sigmoid", groups=2, top_groups=1, scale=2.5, bias_rate=0.01, z_weight=0.1)

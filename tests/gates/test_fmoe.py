@@ -12,7 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import smartmoe
-from smartmoe import FMoE, FMoELinear, FMoETransformerMLP, gates, nested
+from smartmoe import FMoE, FMoELinear, FMoETransformerMLP, gates
+from smartmoe.layers import nested
 
 
 class Narrow(nn.Linear):

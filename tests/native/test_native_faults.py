@@ -148,7 +148,7 @@ def stall_in_a_layer(gpu):
             with pytest.raises(TransportError, match="MoE layer 0"):
                 layer(x, ids, scores)
         else:
-            layer.peers(x.device).transport.abort()
+            layer.ep_group(x.device).transport.abort()
         dist.barrier()
 
 

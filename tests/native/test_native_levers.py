@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from fake.rig import on_fake_gpus
 from fake.timeline import Work
-from reference import always_relayed
+from reference import always_hierarchical
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from watched_cases import WatchedCase, fix_costs, host_syncs, transfers
@@ -30,7 +30,7 @@ def shadows_and_relays(gpu):
                 else WatchedCase(kind=kind, top_k=4)
             )
             case.settings = {"shadow": shadow, "chunks": 2}
-            with gpu.on_stream(gpu.new_stream()), always_relayed():
+            with gpu.on_stream(gpu.new_stream()), always_hierarchical():
                 layer = case.layer()
                 case.train(layer)
                 with gpu.recording() as log:
@@ -44,7 +44,7 @@ def eight_bits(gpu):
     for nodes in None, (0, 0, 1):
         fix_costs(nodes)
         case = WatchedCase((9, 5, 7), top_k=4, d=70, dtype=torch.float32, settings={"wire_bits": 8, "chunks": 2})
-        with always_relayed():
+        with always_hierarchical():
             case.check_inference(case.check(tolerance=0.03), tolerance=0.03)
 
 

@@ -11,11 +11,11 @@ from fake.timeline import HostSync, Record, Wait, Work
 from watched_cases import WatchedCase, fix_costs
 
 import smartmoe
+from smartmoe.report.runs import load
+from smartmoe.report.summary import summarise
 from smartmoe.trace import ranges
-from smartmoe.trace.runs import load
-from smartmoe.trace.summary import summarise
 
-PROFILED_RANGE = ranges._range  # the rig replaces it
+PROFILED_RANGE = ranges.labelled  # the rig replaces it
 MICROSECONDS = {"nccl": 100, "mm": 200, "addmm": 200, "addmm_": 200}
 MARK = "log entry "
 
@@ -63,7 +63,7 @@ def record_steps(gpu, folder, layer, case):
         with PROFILED_RANGE(label), gpu.in_range(label):
             yield
 
-    with patch.object(ranges, "_range", in_both), smartmoe.record(folder):
+    with patch.object(ranges, "labelled", in_both), smartmoe.record(folder):
         for turn in range(2):
             case.train(layer, turn)
     path = folder / f"rank{torch.distributed.get_rank()}.json"

@@ -41,7 +41,7 @@ def test_rows_reach_their_ranks(size, non_blocking):
 
 def own_and_release(gpu):
     threads_before, transport = threads(), open_native()
-    assert [peers for name, peers in gpu.launches if "c10d" not in name] == [{0, 1}], "a warm-up with every peer"
+    assert [ep_group for name, ep_group in gpu.launches if "c10d" not in name] == [{0, 1}], "a warm-up with every peer"
     assert len(gpu.communicators) == 1
     exchange_ranks(transport, lane=1).wait()
     for stream in 2 * [gpu.new_stream(), gpu.new_stream()]:

@@ -4,8 +4,8 @@ import json
 import sqlite3
 from contextlib import closing
 
-from smartmoe.trace.runs import load
-from smartmoe.trace.summary import summarise
+from smartmoe.report.runs import load
+from smartmoe.report.summary import summarise
 
 NCCL, GEMM = "ncclDevKernel_SendRecv", "sm90_xmma_gemm"
 DEFAULT, COMPUTE, COMM = 7, 13, 20

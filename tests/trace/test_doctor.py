@@ -14,9 +14,9 @@ import torch.distributed as dist
 from ranks import on_ranks
 
 from smartmoe.cli import main
-from smartmoe.doctor import links, machine
-from smartmoe.doctor.finding import Level
-from smartmoe.schedule import courier
+from smartmoe.cli.doctor import links, machine
+from smartmoe.cli.doctor.finding import Level
+from smartmoe.dispatch import dispatcher
 from smartmoe.transport import c10d
 
 
@@ -80,9 +80,9 @@ def with_damaged_rows():
 
 
 def with_lost_rows():
-    add_rows = courier.add_rows
+    add_rows = dispatcher.add_rows
     lossy = (lambda total, at, rows: add_rows(total, at[1:], rows[1:])) if dist.get_rank() else add_rows
-    with mock.patch.object(courier, "add_rows", lossy):
+    with mock.patch.object(dispatcher, "add_rows", lossy):
         return doctor()
 
 

@@ -17,9 +17,10 @@ from scenes import causes_in, report
 from torch import nn
 
 import smartmoe
-from smartmoe.schedule.peers import Peers
-from smartmoe.trace.ranges import span, watched
+from smartmoe.trace.ranges import span
+from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.interface import Transfer, TransportError
+from smartmoe.transport.watched import watched
 
 NAP = 0.15  # seconds; far longer than anything else in these steps
 
@@ -54,14 +55,14 @@ def test_a_range_does_not_break_a_compiled_graph():
 
 def one_transfer(folder, late):
     """Posted long before it starts, and asked for long after it lands. Rank 1 starts it `late`."""
-    peers = Peers.of(dist.group.WORLD, torch.device("cpu"))
+    ep_group = ExpertGroup.of(dist.group.WORLD, torch.device("cpu"))
     threads = threading.active_count()
     with smartmoe.record(folder):
         dist.barrier()
         with span("forward", layer=0):
-            transfer = peers.prepare("dispatch", torch.empty(2, 4), [1, 1], [1, 1], chunk=0)
-            time.sleep(NAP + late * peers.rank)
-            transfer.start(torch.full((2, 4), peers.rank + 1.0))
+            transfer = ep_group.prepare("dispatch", torch.empty(2, 4), [1, 1], [1, 1], chunk=0)
+            time.sleep(NAP + late * ep_group.rank)
+            transfer.start(torch.full((2, 4), ep_group.rank + 1.0))
             with span("experts"):
                 time.sleep(3 * NAP)
             assert transfer.wait()[:, 0].tolist() == [1, 2]

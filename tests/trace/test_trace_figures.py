@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 from scenes import COMM, COMPUTE, GEMM, NCCL, WRITERS, Rank, as_kineto, causes_in, report
 
-from smartmoe.trace.events import NONE, no_events
-from smartmoe.trace.intervals import Intervals
-from smartmoe.trace.nesting import Nesting
+from smartmoe.report.events import NONE, no_events
+from smartmoe.report.intervals import Intervals
+from smartmoe.report.nesting import Nesting
 
 REAL = Path(__file__).parents[3] / "shared" / "traces"
 needs_real_traces = pytest.mark.skipif(not REAL.is_dir(), reason="the real traces are not here")

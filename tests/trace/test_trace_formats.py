@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 from scenes import COMM, COMPUTE, GEMM, NCCL, Rank, as_kineto, as_nsys, report
 
-from smartmoe.trace.events import TraceError
+from smartmoe.report.events import TraceError
 
 
 @pytest.fixture

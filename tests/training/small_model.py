@@ -9,8 +9,8 @@ from torch.utils.checkpoint import checkpoint
 import smartmoe
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.experts.seeding import expert_seeds
+from smartmoe.planner.placement import Placement
 from smartmoe.routed import RoutedExperts
-from smartmoe.schedule.placement import Placement
 
 WIDTH, HIDDEN, EXPERTS, TOKENS = 8, 16, 4, 24
 WRAPPERS = "grouped", "ddp", "fsdp"

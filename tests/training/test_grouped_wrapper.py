@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from smartmoe import DistributedGroupedDataParallel, FMoETransformerMLP
 from smartmoe.gates import SwitchGate
-from smartmoe.training.buckets import Reduction
-from smartmoe.training.groups import replicas, twin
+from smartmoe.parallel.buckets import Reduction
+from smartmoe.parallel.groups import replicas, twin
 from smartmoe.transport.c10d import C10dTransport
 
 

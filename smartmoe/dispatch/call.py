@@ -1,0 +1,173 @@
+"""One call of a layer, and what the ranks tell each other about it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from smartmoe.dispatch.history import History, in_reentrant_forward
+from smartmoe.dispatch.settings import Settings
+from smartmoe.dispatch.tables import local_experts
+from smartmoe.experts.interface import Experts
+from smartmoe.experts.slots import Slots
+from smartmoe.planner.placement import Placement
+from smartmoe.trace.ranges import span
+from smartmoe.transport.group import ExpertGroup
+from smartmoe.transport.handshake import Handshake, Subject, told_to_all
+from smartmoe.transport.wire import Format, wire_format
+
+DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
+
+
+class Payload(IntEnum):
+    NOTHING = 0  # also the mark of an idle rank or a gate
+    COUNTS = 1
+    ROWS = 2
+
+
+class Gradients(IntEnum):
+    DISABLED = 0
+    POSSIBLE = 1
+    NEEDED = 2
+    LATER = 3  # a reentrant checkpoint's first run. It plans as the second will, so that dropout draws alike
+
+
+class Notes(NamedTuple):
+    """A rank's header. An idle rank learns from it what to serve."""
+
+    payload: int
+    layer: int
+    tokens: int
+    width: int
+    top_k: int
+    dtype: int
+    autocast: int
+    gradients: int
+    output: int  # the width times the number of dtypes, plus the dtype; 0 if unknown
+    expert_bytes: int
+    anatomy: int  # equal and not 0 on all ranks if experts can be shadowed
+
+
+@dataclass
+class Call:
+    experts: Experts
+    x: Tensor  # [S, d] in the experts' dtype
+    keys: Tensor  # [S, k]
+    scores: Tensor  # [S, k] in at least float32
+    output: tuple[int, torch.dtype] | None  # its width and dtype, once known
+    placement: Placement
+    settings: Settings
+    history: History
+    rank: int
+    ep_group: ExpertGroup | None
+    layer: tuple[int, int]
+    meanwhile: Callable[[], None] | None = None
+
+    @property
+    def grad_scale(self) -> float:
+        """Makes an expert's gradient that of the mean of the ranks' losses. With the same tokens there is one loss."""
+        return 1 if self.settings.same_tokens else 1 / self.placement.world_size
+
+    @property
+    def name(self) -> str:
+        return f"MoE layer {self.layer[0]}"
+
+    @property
+    def gradients(self) -> Gradients:
+        if not torch.is_grad_enabled():
+            return Gradients.LATER if in_reentrant_forward() else Gradients.DISABLED
+        needed = any(tensor.requires_grad for tensor in (self.x, self.scores, *self.experts.parameters))
+        return Gradients.NEEDED if needed else Gradients.POSSIBLE
+
+    @property
+    def kind(self) -> tuple[object, ...]:
+        """Calls of one kind have the same costs."""
+        rows = self.x.shape[1], self.x.dtype, self.keys.shape[1], self.settings.wire_bits
+        return rows, self.placement.num_experts, self.experts.signature(), torch.are_deterministic_algorithms_enabled()
+
+    def subject(self) -> Subject:
+        return (
+            ("layer", self.layer[0]),
+            ("the layer's place in the order of construction", self.layer[1]),
+            ("the number of experts", self.placement.num_experts),
+            ("the input's width", self.x.shape[1]),
+            ("top-k", self.keys.shape[1]),
+            ("the dtype", self.x.dtype),
+            ("the experts' shape", self.experts.signature()),
+            ("whether the experts are fused", not self.experts.row_wise),
+            ("the placement's checksum", self.placement.checksum),
+            ("torch.use_deterministic_algorithms", torch.are_deterministic_algorithms_enabled()),
+            *((name, getattr(self.settings, name)) for name in self.settings.__slots__),
+        )
+
+    def notes(self, payload: Payload, expert_bytes: int = 0, anatomy: int = 0) -> Notes:
+        output = self.output[0] * len(DTYPES) + DTYPES.index(self.output[1]) if self.output else 0
+        autocast = torch.is_autocast_enabled(self.x.device.type)
+        shape = *self.x.shape, self.keys.shape[1], DTYPES.index(self.x.dtype)
+        return Notes(payload, self.layer[0], *shape, autocast, self.gradients, output, expert_bytes, anatomy)  # type: ignore
+
+    def hear(self, handshake: Handshake) -> dict[int, Notes]:
+        """The notes of the ranks that are not idle. Settles the output's shape, which a rank without experts lacks."""
+        notes = {rank: Notes(*each) for rank, each in enumerate(handshake.notes) if not handshake.idle[rank]}
+        codes = {each.output for each in notes.values()} - {0}
+        outputs = {(code // len(DTYPES), DTYPES[code % len(DTYPES)]) for code in codes}
+        if len(outputs) > 1:
+            kinds = sorted(map(str, outputs))
+            raise told_to_all(ValueError(f"the ranks disagree in {self.name}: their experts' outputs are {kinds}"))
+        self.output = outputs.pop() if outputs else self.output
+        return notes
+
+    def check_keys(self, extremes: Sequence[Sequence[int]]) -> None:
+        """`extremes` has each rank's lowest and highest key."""
+        experts = self.placement.num_experts
+        for rank, (lowest, highest) in enumerate(extremes):
+            if lowest < 0 or highest > experts:
+                place = f" on rank {rank}" if len(extremes) > 1 else ""
+                error = ValueError(
+                    f"expert id {(lowest if lowest < 0 else highest) - 1}{place} is out of range: "
+                    f"{self.name} has the experts 0 to {experts - 1}, and -1 stands for none"
+                )
+                raise error if self.settings.same_tokens else told_to_all(error)
+
+    def require_valid(self, keys: Tensor) -> None:
+        """For paths without a host sync, where on a GPU a bad id has to end in a device-side assertion."""
+        if keys.is_cpu and keys.numel():
+            self.check_keys([[int(extreme) for extreme in keys.aminmax()]])
+        elif keys.numel():
+            valid = (keys >= 0) & (keys <= self.placement.num_experts)
+            torch._assert_async(valid.all(), f"an expert id is out of range in {self.name}")
+
+    def slots(self, keys: Tensor, scores: Tensor, counts: Sequence[int] | None = None) -> Slots:
+        """The slots that this rank's experts serve."""
+        table = local_experts(self.placement, self.rank, keys.device)
+        return Slots.sort(table[keys], scores, self.experts.count, counts)
+
+    def outward_format(self) -> Format:
+        """A token with its scores and keys."""
+        rows, choices = (self.x.shape[1],), (self.keys.shape[1],)
+        columns = (rows, self.x.dtype), (choices, self.scores.dtype), (choices, torch.int32)
+        return wire_format(*columns, bits=self.settings.wire_bits)
+
+    def formats(self, backward: bool) -> tuple[Format, Format]:
+        """The rows on their way out and on their way back."""
+        assert self.output is not None
+        bits = self.settings.wire_bits
+        outputs = wire_format(((self.output[0],), self.output[1]), bits=bits)
+        if not backward:
+            return self.outward_format(), outputs
+        rows, choices = (self.x.shape[1],), (self.keys.shape[1],)
+        return outputs, wire_format((rows, self.x.dtype), (choices, self.scores.dtype), bits=bits)
+
+    def try_meanwhile(self) -> Exception | None:
+        """Run the caller's own work. Its exception is for later, since the peers are owed the rest of the step."""
+        meanwhile, self.meanwhile = self.meanwhile, None
+        try:
+            if meanwhile:
+                with span("shared experts"):
+                    meanwhile()
+        except Exception as error:
+            return error
+        return None

@@ -1,0 +1,70 @@
+"""Small batches without gradients. The first message carries the rows themselves, which saves a round trip.
+
+Every rank gets every token, computes its own experts' share, and returns one partial sum for each. All rows share
+one batch: the time goes into reading weights, and computing own tokens apart would read them twice.
+"""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from smartmoe.dispatch.call import Call, Payload
+from smartmoe.experts.sums import empty_sums
+from smartmoe.trace.ranges import span
+from smartmoe.transport.group import ExpertGroup
+from smartmoe.transport.handshake import Handshake, State
+
+
+class Decode:
+    """With a token bound the host never looks at the data, so that the step can be captured in a CUDA graph."""
+
+    def __init__(self, call: Call, ep_group: ExpertGroup) -> None:
+        self.call, self.ep_group, self.out = call, ep_group, call.outward_format()
+
+    def handshake(self) -> Handshake:
+        call, bound = self.call, self.call.settings.token_bound
+        notes = call.notes(Payload.ROWS)
+        rows = self.out.pack(call.x.detach(), call.scores.detach(), call.keys.clamp(-(2**31), 2**31 - 1))
+        if bound:
+            notes, rows = notes._replace(tokens=bound), F.pad(rows, (0, 0, 0, bound - len(rows)))
+        with span("count exchange"):
+            state, blind = State.BOUNDED if bound else State.CALLING, bool(bound and call.output)
+            return self.ep_group.handshake(call.name, call.subject(), notes, rows.flatten(), state, blind)
+
+    def finish(self, handshake: Handshake, tokens: int) -> Tensor:
+        """`tokens` is the most that any rank has. Padding has key 0, and so goes to no expert."""
+        call = self.call
+
+        def rows_in(payloads: Tensor) -> Tensor:
+            return payloads[:, : tokens * self.out.words].reshape(-1, self.out.words)
+
+        rows = rows_in(handshake.payloads)
+        if handshake.payloads_on_host is None:
+            call.require_valid(self.out.views(rows)[-1])
+            return self._serve(rows, None)
+        keys = self.out.views(rows if rows.is_cpu else rows_in(handshake.payloads_on_host))[-1].numpy()
+        by_rank = keys.reshape(self.ep_group.size, tokens * keys.shape[1])
+        call.check_keys(list(zip(by_rank.min(1, initial=0).tolist(), by_rank.max(1, initial=0).tolist())))
+        loads = np.bincount(keys.ravel(), minlength=call.placement.num_experts + 1)
+        return self._serve(rows, loads[1:][call.placement.experts_of(call.rank)].tolist())
+
+    def _serve(self, packed: Tensor, counts: list[int] | None) -> Tensor:
+        call, ep_group = self.call, self.ep_group
+        assert call.output is not None
+        back = call.formats(backward=False)[1]
+        (width, dtype), each = call.output, [len(packed) // ep_group.size] * ep_group.size
+        with ep_group.guarded(f"{call.name}, forward"):
+            combine = ep_group.prepare("combine", back.empty(len(packed), packed.device), each, each, chunk=0)
+            rows, scores, keys = self.out.unpack(packed)
+            sums = empty_sums(len(rows), width, scores)
+            if call.experts.count:
+                slots = call.slots(keys, scores, counts)
+                with span("experts", chunk=0, slots=len(slots)), torch.no_grad():
+                    call.experts.forward(call.experts.weights(), rows, slots, sums, False)
+            combine.start(back.pack(sums))
+            interrupted = call.try_meanwhile()
+            partial = back.unpack(combine.wait())[0].unflatten(0, (ep_group.size, each[0]))
+        if interrupted:
+            raise interrupted
+        return partial[:, : len(call.x)].sum(0, dtype=scores.dtype).to(dtype)

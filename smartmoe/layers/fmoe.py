@@ -1,0 +1,222 @@
+"""A gate in front of routed experts, with FastMoE's signature."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import chain
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from smartmoe.dispatch.history import recomputing
+from smartmoe.experts.mlp import StackedMLP
+from smartmoe.experts.modules import takes_count
+from smartmoe.experts.seeding import expert_seeds
+from smartmoe.gates import NaiveGate
+from smartmoe.gates.calls import as_matrices, build_gate
+from smartmoe.gates.senders import GATHER
+from smartmoe.groups import GroupRef
+from smartmoe.layers import nested, slices
+from smartmoe.layers.expert_fn import Form, route_fused
+from smartmoe.layers.layouts import stack_experts
+from smartmoe.layers.nested import Nest
+from smartmoe.routed import RoutedExperts
+from smartmoe.trace.ranges import span
+
+MakeExpert = Callable[[int], nn.Module]
+
+
+def mark_module_parallel_comm(module: nn.Module, comm: str) -> None:
+    """Name the group over which the grouped wrapper reduces this module's gradients."""
+    for parameter in module.parameters():
+        parameter.dp_comm = comm  # type: ignore[attr-defined]
+
+
+class FMoE(RoutedExperts):
+    """`num_expert` experts on each of `world_size` ranks, and a gate that sends each token to `top_k` of them.
+
+    expert: builds one expert from `d_model`, or is a list of such builders. With None, a subclass assigns
+        `self.experts`, which is called as `experts(rows, counts)`, or overrides `expert_fn`.
+    gate: builds the gate from `(d_model, num_expert, world_size, top_k)`. `gate_hook(ids, scores, None)` watches it.
+    mask, mask_dict: a token marked m, not 0, skips the experts, and `mask_dict[m]` stands in for their outputs.
+    moe_group: the ranks that share out the experts. slice_group (once mp_group): ranks that pass the same input.
+    shared_experts: a module that sees every token while the tokens travel. Its output is added.
+    The other keywords are the fields of `Settings`.
+    """
+
+    def __init__(
+        self,
+        num_expert: int | None = 32,
+        d_model: int = 1024,
+        world_size: int = 1,
+        mp_group: dist.ProcessGroup | None = None,
+        slice_group: dist.ProcessGroup | None = None,
+        moe_group: dist.ProcessGroup | None = None,
+        top_k: int = 2,
+        gate: Callable[..., nn.Module] = NaiveGate,
+        expert: MakeExpert | Sequence[MakeExpert] | None = None,
+        gate_hook: Callable[[Tensor, Tensor, None], object] | None = None,
+        mask: Tensor | None = None,
+        mask_dict: Mapping[int, Tensor] | None = None,
+        gate_bias: bool = True,
+        *,
+        shared_experts: nn.Module | None = None,
+        **settings: Any,
+    ) -> None:
+        if isinstance(expert, Sequence):
+            num_expert = len(expert)
+        if num_expert is None:
+            raise ValueError("num_expert can be None only if expert= is a list")
+        super().__init__(None, moe_group, world_size=world_size, num_experts=num_expert * world_size, **settings)
+        self.num_expert, self.d_model, self.top_k, self.experts_fused = num_expert, d_model, top_k, expert is None
+        self.gate_hook, self.mask, self.mask_dict, self.expert_dp_comm = gate_hook, mask, mask_dict, "none"
+        slicers = slice_group or mp_group
+        self.slice_size, self.slice_rank = (slicers.size(), slicers.rank()) if slicers else (1, 0)
+        self._slicers = GroupRef(slicers) if slicers else None
+        if self.slice_size > 1 and self.settings.same_tokens:
+            raise ValueError("slice_group and same_tokens=True are two ways to share one input: choose one")
+        if expert is not None:
+            self.experts = self._build_experts(expert if isinstance(expert, Sequence) else [expert] * num_expert)
+        self.gate = build_gate(gate, (d_model, num_expert, world_size, top_k), gate_bias)
+        self.shared_experts = shared_experts
+        self._form: Form | None = None  # of the latest call through `expert_fn`, for serving
+
+    def _build_experts(self, builders: Sequence[MakeExpert]) -> nn.ModuleList:
+        if any(isinstance(builder, nn.Module) for builder in builders):
+            raise TypeError("expert= takes a class or a function that builds an expert from d_model, not a module")
+        seeded = expert_seeds(self.rank * len(builders), len(builders))
+        return nn.ModuleList([builders[local](self.d_model) for local in seeded])
+
+    @property
+    def moe_group(self) -> dist.ProcessGroup | None:
+        return self._group.group
+
+    @property
+    def slice_group(self) -> dist.ProcessGroup | None:
+        return self._slicers.get() if self._slicers else None
+
+    def mark_parallel_comm(self, expert_dp_comm: str = "none") -> None:
+        """Tag the experts' parameters with `expert_dp_comm` and the gate's with "gate", for the grouped wrapper."""
+        self.expert_dp_comm = expert_dp_comm  # a copy of the layer keeps this, but not the tags
+        if self.experts is not None:
+            mark_module_parallel_comm(self.experts, expert_dp_comm)
+        mark_module_parallel_comm(self.gate, "gate")
+
+    def expert_fn(self, inp: Nest, fwd_expert_count: Tensor) -> Nest:
+        """Apply local expert i to the i-th run of rows. `fwd_expert_count` is int64 [n], on the CPU."""
+        if self.experts is None:
+            raise ValueError("the layer has no experts: pass expert=, or assign self.experts in the subclass")
+        if not isinstance(self.experts, nn.ModuleList):
+            return self.experts(inp, fwd_expert_count)
+        outputs, start = [], 0
+        for expert, count in zip(self.experts, fwd_expert_count.split(1)):
+            rows = nested.each(partial(torch.narrow_copy, dim=0, start=start, length=int(count)), inp)
+            outputs.append(expert(rows, count) if takes_count(type(expert)) else expert(rows))  # type: ignore[arg-type]
+            start += int(count)
+        return nested.each(lambda *parts: torch.cat(parts), *outputs)
+
+    @torch._disable_dynamo  # plans depend on the data
+    def forward(self, moe_inp: Nest) -> Nest:  # type: ignore[override]
+        """Tokens `[..., d_model]`, or lists and dicts of tensors with one row for each token."""
+        slicers = self.slice_group if self.slice_size > 1 else None
+        try:
+            if slicers:
+                slices.agree(moe_inp, slicers, self._device(moe_inp))
+            tokens, batch = self._tokens(moe_inp)
+            mask = self._mask(batch.numel(), moe_inp)
+            if slicers:
+                tokens = nested.each(partial(slices.take, group=slicers), tokens)
+                mask = None if mask is None else slices.take(mask, slicers)
+            ids, scores = self._choose(tokens)
+            if mask is not None:
+                ids = ids.masked_fill(mask != 0, -1)
+        except Exception as error:
+            if recomputing():  # checkpointing ends a recomputation with an exception
+                raise
+            self.refuse(error, self._device(moe_inp))
+        output = self._compute(tokens, ids, scores)
+        if mask is not None:
+            output = nested.each(partial(self._add_masked, mask, scores), output)
+        if slicers:
+            output = nested.each(partial(slices.join, rows=batch.numel(), group=slicers), output)
+        return output if len(batch) == 1 else nested.each(lambda part: part.reshape(batch + part.shape[1:]), output)
+
+    def _device(self, inp: Nest) -> torch.device:
+        tensors = (part for part in chain(self.parameters(), nested.leaves(inp)) if isinstance(part, Tensor))
+        return next(tensors, torch.empty(0)).device
+
+    def _tokens(self, inp: Nest) -> tuple[Nest, torch.Size]:
+        """One row for each token, and the dimensions that were folded into the rows."""
+        if not isinstance(inp, Tensor):
+            tokens = nested.count_rows(inp, "the input")
+            if self.settings.wire_bits and not all(part.is_floating_point() for part in nested.leaves(inp)):
+                raise ValueError("wire_bits rounds the rows, which would garble the input's integers")
+            return inp, torch.Size([tokens])
+        shape = inp.shape
+        if not shape or shape[-1] != self.d_model:
+            raise ValueError(f"the input has the shape {list(shape)}, but its width must be d_model={self.d_model}")
+        if not inp.is_floating_point():
+            raise ValueError(f"the input must be floating point, not {inp.dtype}")
+        return inp if len(shape) == 2 else inp.reshape(-1, self.d_model), shape[:-1]
+
+    def _mask(self, tokens: int, inp: Nest) -> Tensor | None:
+        if self.mask is None or self.mask_dict is None:
+            return None
+        if self.mask.numel() != tokens:
+            raise ValueError(f"the mask has {self.mask.numel()} entries, but there are {tokens} tokens")
+        return self.mask.to(self._device(inp), non_blocking=True).reshape(tokens, 1)
+
+    def _add_masked(self, mask: Tensor, scores: Tensor, output: Tensor) -> Tensor:
+        assert self.mask_dict is not None
+        shape = len(output), *[1] * (output.ndim - 1)
+        for mark, value in self.mask_dict.items():
+            if mark != 0:
+                term = scores.sum(1).view(shape) * torch.as_tensor(value).to(output.device, non_blocking=True)
+                output = output + term.where(mask.view(shape) == mark, 0).to(output.dtype)
+        return output
+
+    def _choose(self, tokens: Nest) -> tuple[Tensor, Tensor]:
+        outer = GATHER.set(self._gather)
+        try:
+            with span("gate"):
+                ids, scores = self.gate(tokens)
+        finally:
+            GATHER.reset(outer)
+        if self.gate_hook is not None:
+            self.gate_hook(ids, scores, None)
+        first = tokens if isinstance(tokens, Tensor) else nested.leaves(tokens)[0]
+        return as_matrices(ids, scores, first.shape[0], self.top_k)
+
+    def _gather(self, counts: Tensor) -> tuple[Tensor, int]:
+        if self.settings.same_tokens:  # the ranks are one sender, and must drop alike
+            return counts[None], 0
+        return self.gather_counts(counts), self.rank
+
+    def _compute(self, tokens: Nest, ids: Tensor, scores: Tensor) -> Nest:
+        shared: list[Nest] = []
+        dense = self.shared_experts
+        meanwhile = None if dense is None else lambda: shared.append(dense(tokens))
+        if isinstance(tokens, Tensor) and self._core_calls_experts():
+            output = self.route(tokens, ids, scores, meanwhile=meanwhile)
+        else:
+            rows = nested.pack(tokens)
+            self._form = Form.of(tokens, rows.device)
+            output = route_fused(self, self.expert_fn, self._form, rows, ids, scores, meanwhile)
+        return nested.each(torch.add, output, *shared) if shared else output
+
+    def _core_calls_experts(self) -> bool:
+        """It can then split the rows into chunks, which an `expert_fn` that mixes rows would notice."""
+        plain = getattr(self.expert_fn, "__func__", None) is FMoE.expert_fn
+        return plain and isinstance(self.experts, StackedMLP | nn.ModuleList)
+
+    def serve(self, x: Tensor, ids: Tensor, scores: Tensor) -> None:
+        if self._form is None and self._core_calls_experts():
+            self.route(x, ids, scores)
+        else:
+            route_fused(self, self.expert_fn, self._form or Form.of(x, x.device), x, ids, scores)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
+        if self.experts is not None and not isinstance(self.experts, nn.ModuleList):
+            stack_experts(state_dict, f"{prefix}experts.", dict(self.experts.named_parameters()))
+        super()._load_from_state_dict(state_dict, prefix, *args)

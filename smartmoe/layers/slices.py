@@ -1,0 +1,67 @@
+"""Ranks that hold the same tokens, as under tensor parallelism, each route one share of them.
+
+Between `take` and `join`, gradients are as many times larger as there are ranks. Each rank's share then counts like a
+whole batch, so the usual mean over all ranks is right for the gate, the experts and the shared experts alike.
+"""
+
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from smartmoe.layers.nested import Nest, describe
+
+
+def agree(tokens: Nest, group: dist.ProcessGroup, device: torch.device) -> None:
+    """Raise on all ranks of the group unless their inputs have one shape and dtype."""
+    form = describe(tokens)
+    forms = torch.empty(group.size(), 1, dtype=torch.int64, device=device)
+    dist.all_gather(list(forms), forms.new_full((1,), zlib.crc32(form.encode())), group)
+    if (forms != forms[0]).any():  # host sync
+        raise ValueError(f"the ranks of slice_group must pass the same input, but differ; this one has {form}")
+
+
+def take(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    return _Take.apply(whole, group)
+
+
+def join(share: Tensor, rows: int, group: dist.ProcessGroup) -> Tensor:
+    return _Join.apply(share, rows, group)
+
+
+def _share(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+    size = -(-len(whole) // group.size())
+    return whole[group.rank() * size : (group.rank() + 1) * size]
+
+
+def _whole(share: Tensor, rows: int, group: dist.ProcessGroup) -> Tensor:
+    size = -(-rows // group.size())
+    whole = share.new_empty(group.size() * size, *share.shape[1:])
+    if size:
+        padded = torch.cat([share, share.new_zeros(size - len(share), *share.shape[1:])])
+        dist.all_gather(list(whole.split(size)), padded, group)
+    return whole.resize_(rows, *share.shape[1:])  # not a view, which autograd would forbid changing in place
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, whole: Tensor, group: dist.ProcessGroup) -> Tensor:
+        ctx.rows, ctx.group = len(whole), group
+        return _share(whole, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return _whole(grad / ctx.group.size(), ctx.rows, ctx.group), None
+
+
+class _Join(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, share: Tensor, rows: int, group: dist.ProcessGroup) -> Tensor:
+        ctx.group = group
+        return _whole(share, rows, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:  # type: ignore[override]
+        return _share(grad, ctx.group) * ctx.group.size(), None, None

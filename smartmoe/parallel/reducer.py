@@ -1,0 +1,129 @@
+"""Average gradients over ranks, starting during backward, in an order that is the same on every rank.
+
+Sending a bucket when its gradients are ready is not enough: one that is ready on one rank and unused on another would
+fall on different sides of an MoE layer's exchange, and two orders of collectives can deadlock. So a step is cut into
+intervals by ticks that all ranks share, one before each exchange. At the end of a step the ranks agree on the interval
+in which each gradient was last touched, and in the next step its bucket leaves within that interval, ready or not.
+This also learns how many backward passes a step has. A gradient that changes after it has left is sent again, so a
+wrong guess costs only time.
+"""
+
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import groupby
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from smartmoe.parallel.buckets import Averaging, Reduction, batches
+
+AFTER_BACKWARD = 1 << 60  # the interval of a gradient that must not leave early
+
+
+@dataclass
+class Bucket:
+    due: int
+    parameters: list[Tensor]
+    averaging: Averaging
+
+
+class Reducer:
+    """`after_backward` is called at the end of each backward pass that touches the gradients."""
+
+    def __init__(self, after_backward: Callable[["Reducer"], None] | None = None) -> None:
+        self._after_backward = after_backward
+        self._now = 0
+        self._touched: dict[Tensor, int] = {}
+        self._due: dict[Tensor, int] = {}
+        self._hooked: set[Tensor] = set()
+        self._edited: set[Tensor] = set()  # the program changes these gradients after backward
+        self._waiting: deque[Bucket] = deque()
+        self._sent: list[Reduction] = []
+        self._in_backward = False
+
+    def tick(self, backward: bool = False) -> None:
+        """Start the next interval."""
+        self._send_due()
+        self._now += 1
+        if backward:
+            self._await_end_of_backward()
+
+    def finish(self, teams: dict[Averaging, list[Tensor]]) -> None:
+        """Leave the mean in every gradient of `teams`. One that is None on all ranks stays None."""
+        sent, self._sent = self._sent, []
+        sent += [Reduction(bucket.parameters, bucket.averaging) for bucket in self._waiting]
+        plan = []
+        for averaging, parameters in teams.items():
+            plan += self._settle(parameters[::-1], averaging, [r for r in sent if r.averaging == averaging])
+        for reduction in sent:
+            reduction.work.wait()  # those that new tags or options made useless
+        self._waiting = deque(sorted(plan, key=lambda bucket: bucket.due))
+        self._now, self._touched, self._in_backward = 0, {}, False
+
+    def _settle(self, parameters: list[Tensor], averaging: Averaging, sent: list[Reduction]) -> list[Bucket]:
+        """Deliver one group's gradients, and plan its next step."""
+        fresh = {p for reduction in sent for p in reduction.unchanged()}
+        facts = [(p.grad is not None, p not in fresh, self._last_touched(p)) for p in parameters]
+        agreed = torch.tensor(facts, device=parameters[0].device)
+        dist.all_reduce(agreed, dist.ReduceOp.MAX, averaging.group())
+        rows = {p: row for p, row in zip(parameters, agreed.tolist()) if row[0]}  # waits for the device
+        stale = [p for p, row in rows.items() if row[1]]
+        resent = [Reduction(batch, averaging) for batch in batches(stale)]
+        good = set(rows).difference(stale)
+        for reduction in sent:
+            reduction.deliver(good)
+        for reduction in resent:
+            reduction.deliver(set(reduction.parameters))
+
+        planned = {p for reduction in sent for p in reduction.parameters}
+        self._edited.update(p for p in stale if p in planned and rows[p][2] <= self._due[p])
+        self._due.update({p: AFTER_BACKWARD if p in self._edited else row[2] for p, row in rows.items()})
+        self._hook(parameters)
+        by_interval = groupby(sorted(rows, key=self._due.__getitem__), self._due.__getitem__)
+        return [Bucket(due, batch, averaging) for due, alike in by_interval for batch in batches(alike)]
+
+    def _last_touched(self, parameter: Tensor) -> int:
+        return self._touched.get(parameter, 0) if parameter in self._hooked else AFTER_BACKWARD
+
+    def _hook(self, parameters: list[Tensor]) -> None:
+        reference = weakref.ref(self)  # a wrapper that is dropped stops sending
+
+        def touched(parameter: Tensor) -> None:
+            if reducer := reference():
+                reducer._touch(parameter)
+
+        for parameter in set(parameters) - self._hooked:
+            if parameter.requires_grad:
+                weakref.finalize(self, parameter.register_post_accumulate_grad_hook(touched).remove)
+                self._hooked.add(parameter)
+
+    def _touch(self, parameter: Tensor) -> None:
+        self._touched[parameter] = self._now
+        self._await_end_of_backward()
+        # Gradients mostly arrive in a bucket's order, so its last one is the first to ask for.
+        while self._waiting and all(
+            self._touched.get(p, -1) >= self._waiting[0].due for p in reversed(self._waiting[0].parameters)
+        ):
+            self._send_next()
+
+    def _send_due(self) -> None:
+        while self._waiting and self._waiting[0].due <= self._now:
+            self._send_next()
+
+    def _send_next(self) -> None:
+        bucket = self._waiting.popleft()
+        self._sent.append(Reduction(bucket.parameters, bucket.averaging, early=True))
+
+    def _await_end_of_backward(self) -> None:
+        if not self._in_backward:
+            self._in_backward = True
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_of_backward)  # as DDP and FSDP2 do
+
+    def _end_of_backward(self) -> None:
+        self._in_backward = False
+        self._send_due()  # before any collective of the program's own
+        if self._after_backward:
+            self._after_backward(self)

@@ -1,0 +1,225 @@
+"""Why communication is exposed, and what to do. Each rule estimates the exposed time that it accounts for."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from statistics import mean
+from typing import NamedTuple
+
+import numpy as np
+
+from smartmoe.report.events import LAST_NS, NONE, groups
+from smartmoe.report.intervals import Intervals
+from smartmoe.report.parts import Figures, chunks_by_pass
+from smartmoe.report.runs import Run
+from smartmoe.report.timeline import Timeline
+from smartmoe.trace.labels import COUNT_EXCHANGE, Label
+
+WELL_HIDDEN = 0.9  # above this share, nothing needs explaining
+WORTH_NAMING = 0.1  # of the exposed time
+NEVER_HIDDEN = 0.95  # exposed at least this much, a transfer takes turns with compute
+IMBALANCED = 1.15  # the slowest device's compute over the mean
+
+
+class Cause(NamedTuple):
+    kind: str
+    cost: float  # ns of exposed time on the mean device; two causes can share the same time
+    finding: str
+    advice: str
+
+
+def causes(run: Run) -> list[Cause]:
+    """The likely causes, costliest first."""
+    if all(total.exposed < (1 - WELL_HIDDEN) * total.comm for total in run.totals):
+        return []
+    rules = default_stream, host_sync, one_chunk, imbalance, slow_link, count_exchange, outside_layers
+    least = WORTH_NAMING * mean(total.exposed for total in run.totals)
+    found = [cause for rule in rules if (cause := rule(run)) and cause.cost > least]
+    if not found and (ends := ramp(run)).cost > least:  # every pipeline has one, so it is news only on its own
+        return [ends]
+    return sorted(found, key=lambda cause: -cause.cost)
+
+
+def _cost(run: Run, blamed: Callable[[Timeline], np.ndarray]) -> float:
+    return mean(line.exposed(line.comm[blamed(line)]) for line in run.lines)
+
+
+def _has_layers(run: Run) -> bool:
+    return any(part.layer is not None for part in run.parts)
+
+
+def _takes_turns(line: Timeline, comm: np.ndarray) -> bool:
+    return line.exposed(comm) >= NEVER_HIDDEN * Intervals.of(comm).length
+
+
+def _shares_stream(line: Timeline) -> np.ndarray:
+    """The transfers whose stream also carries a good part of the compute."""
+    if line.device is None:
+        return np.zeros(len(line.comm), bool)
+    busy = {stream: Intervals.of(line.compute[own]).length for stream, own in groups(line.compute["stream"])}
+    return np.isin(line.comm["stream"], [stream for stream, time in busy.items() if time > line.computing.length / 4])
+
+
+def _tied_to_default_stream(line: Timeline) -> np.ndarray:
+    """The transfers that take turns with compute because one of the two is on the default stream."""
+    kinds = {stream: kind for (process, stream), kind in line.trace.streams.items() if process == line.process}
+    compute = {kinds.get(stream) for stream in np.unique(line.compute["stream"]).tolist()}
+    tied = np.zeros(len(line.comm), bool)
+    for stream, own in groups(line.comm["stream"]):
+        opposite = {"default": "blocking", "blocking": "default"}.get(kinds.get(stream, ""))
+        tied[own] = opposite is not None and opposite in compute and _takes_turns(line, line.comm[own])
+    return tied
+
+
+def default_stream(run: Run) -> Cause:
+    shared, tied = _cost(run, _shares_stream), _cost(run, _tied_to_default_stream)
+    if shared >= tied:
+        finding = "Transfers are queued on the stream that also runs the compute, so the two take turns."
+    else:
+        finding = "Work is on the default stream, which takes turns with every stream that was not made non-blocking."
+    advice = (
+        "Give communication a stream of its own, made with cudaStreamNonBlocking, and order the two with events. "
+        "torch.distributed does so for calls with async_op=True."
+    )
+    return Cause("default stream", max(shared, tied), finding, advice)
+
+
+def _is_count_exchange(label: Label) -> bool:
+    return label.name in (COUNT_EXCHANGE, "counts")
+
+
+def _stray_syncs(line: Timeline) -> np.ndarray:
+    """The syncs inside a layer, other than the one that its count exchange needs."""
+    return line.syncs[(line.pass_of(line.syncs) != NONE) & ~line.launched_in(line.syncs, _is_count_exchange)]
+
+
+def _stalled_by_sync(line: Timeline) -> np.ndarray:
+    """The transfers of a pass with a stray sync, and others that the host waited for before it queued more compute."""
+    syncs = line.syncs[np.argsort(line.syncs["start"])]
+    launches = np.sort(line.compute["launch"])
+    next_launch = np.r_[launches, LAST_NS][np.searchsorted(launches, line.comm["launch"], side="right")]
+    next_sync = np.searchsorted(syncs["start"], line.comm["launch"])
+    awaited = np.r_[syncs["start"], LAST_NS][next_sync] < next_launch
+    awaited &= (np.r_[syncs["end"], 0][next_sync] > line.comm["start"]) & (line.comm["thread"] != NONE)
+    return np.where(line.comm_pass == NONE, awaited, np.isin(line.comm_pass, line.pass_of(_stray_syncs(line))))
+
+
+def host_sync(run: Run) -> Cause:
+    places: Counter[str] = Counter()
+    for line in run.lines:
+        strays = _stray_syncs(line)
+        for call, place in zip(strays["name"].tolist(), line.range_of(strays).tolist()):
+            places[f"{line.trace.names[call].partition('_')[0]} in '{line.trace.labels[place].name}'"] += 1
+    where = "after it starts a transfer, before it queues more compute"
+    if places:
+        where = "inside the pipeline: " + ", ".join(f"{place} ({n} times)" for place, n in places.most_common(3))
+    advice = "Remove .item(), .cpu(), .tolist(), nonzero() and boolean indexing there, and unset CUDA_LAUNCH_BLOCKING."
+    return Cause("host sync", _cost(run, _stalled_by_sync), f"The host waits for the GPU {where}.", advice)
+
+
+def _in_one_chunk(line: Timeline) -> np.ndarray:
+    return chunks_by_pass(line)[line.comm_pass] == 1
+
+
+def _runs_alone(line: Timeline) -> np.ndarray:
+    """The transfers that nothing runs beside, although streams and host would allow it."""
+    start, end = line.comm["start"], line.comm["end"]
+    alone = line.computing.covers(start, end) <= (1 - NEVER_HIDDEN) * (end - start)
+    return alone & ~_shares_stream(line) & ~_stalled_by_sync(line)
+
+
+def one_chunk(run: Run) -> Cause:
+    if not _has_layers(run):
+        finding = "Transfers run with no compute beside them, as when the next step needs the whole of one."
+        advice = "Split the data into chunks, and compute on one while the next travels."
+        return Cause("one chunk", _cost(run, _runs_alone), finding, advice)
+    finding = "Layers send their tokens in one chunk, so the experts wait for all of the dispatch."
+    advice = (
+        "Leave overlap and chunks at their defaults. If they are, the cost model found that more chunks would cost "
+        "more than they hide, as with few tokens or a fast link."
+    )
+    return Cause("one chunk", _cost(run, _in_one_chunk), finding, advice)
+
+
+def _excess(figures: Iterable[Figures]) -> float:
+    """How long the mean device waits for the slowest."""
+    computes, exposed = zip(*((each.compute, each.exposed) for each in figures))
+    return min(max(computes) - mean(computes), mean(exposed)) if max(computes) > IMBALANCED * mean(computes) else 0
+
+
+def _compared(run: Run) -> dict[str, dict[str, Figures]]:
+    """The stretches in which the devices work in step: each layer's pass, or else the whole trace."""
+    if _has_layers(run):
+        return {str(part): figures for part, figures in run.parts.items() if part.layer is not None}
+    return {"this trace": {line.name: total for line, total in zip(run.lines, run.totals)}}
+
+
+def imbalance(run: Run) -> Cause | None:
+    compared = _compared(run)
+    excess = {where: _excess(figures.values()) for where, figures in compared.items()}
+    worst = max(excess, key=excess.__getitem__)
+    if not excess[worst]:
+        return None
+    figures = compared[worst]
+    name = max(figures, key=lambda name: figures[name].compute)
+    ratio = figures[name].compute / mean(each.compute for each in figures.values())
+    finding = f"In {worst}, {name} computes {ratio:.2f} times as long as the mean, and the others wait for it."
+    advice = "Even out the work between the ranks."
+    if slots := mean(each.slots for each in figures.values()):
+        finding += f" It serves {figures[name].slots / slots:.2f} times the mean number of tokens."
+        advice = "Leave shadowing on, add the gate's balance loss, or move experts with smartmoe.rebalance."
+        if figures[name].slots <= (1 + IMBALANCED) / 2 * slots:
+            advice = "Tokens do not explain it: look for a throttled device, or another process on it."
+    return Cause("imbalance", sum(excess.values()), finding, advice)
+
+
+def slow_link(run: Run) -> Cause | None:
+    # The device with the shortest transfers waits least for its peers, so it shows the link itself.
+    pairs = {
+        where: (min(figures.values(), key=lambda each: each.comm), max(each.compute for each in figures.values()))
+        for where, figures in _compared(run).items()
+    }
+    beyond = {where: max(0, least.comm - compute) for where, (least, compute) in pairs.items()}
+    worst = max(beyond, key=beyond.__getitem__)
+    if not beyond[worst]:
+        return None
+    least, compute = pairs[worst]
+    rate = f" at {least.sent / least.comm:.3g} GB/s" if least.sent else ""
+    finding = f"In {worst}, transfers take {least.comm / 1e6:.2f} ms{rate}, "
+    finding += f"and there are only {compute / 1e6:.2f} ms of compute to hide them."
+    advice = "No schedule hides the rest. Send fewer bytes"
+    advice += " (bfloat16, or wire_bits=8)" if _has_layers(run) else ""
+    advice += ", keep the group inside one node, or check the link with `torchrun -m smartmoe doctor`."
+    return Cause("slow link", sum(beyond.values()), finding, advice)
+
+
+def count_exchange(run: Run) -> Cause:
+    finding = "Ranks wait in the count exchange, which is where they first meet in a layer."
+    advice = (
+        "Look before the layer for what makes one rank late: data loading, logging or batches of unequal size. "
+        "With few tokens it is the link's latency, and a larger batch spreads that."
+    )
+    cost = _cost(run, lambda line: line.launched_in(line.comm, _is_count_exchange))
+    return Cause("count exchange", cost, finding, advice)
+
+
+def outside_layers(run: Run) -> Cause | None:
+    others = {part: figures.values() for part, figures in run.parts.items() if part.layer is None}
+    if not (others and _has_layers(run)):
+        return None
+    worst = max(others, key=lambda part: sum(each.exposed for each in others[part]))
+    finding = f"Communication outside the MoE layers is exposed, most of all {worst}."
+    advice = "If it reduces gradients, do that in buckets during backward, or once in several batches."
+    return Cause("outside the layers", _cost(run, lambda line: line.comm_pass == NONE), finding, advice)
+
+
+def _at_either_end(line: Timeline) -> np.ndarray:
+    last = chunks_by_pass(line)[line.comm_pass] - 1
+    chunk = np.array([*(label.facts.get("chunk", 0) for label in line.trace.labels), 0])[line.range_of(line.comm)]
+    combines = line.launched_in(line.comm, lambda label: label.name == "combine")
+    return (line.comm_pass != NONE) & (chunk == np.where(combines, last, 0))
+
+
+def ramp(run: Run) -> Cause:
+    finding = "The pipeline works, but its first dispatch and last combine have too little to hide behind."
+    advice = "More chunks shorten both, at the price of smaller matrix products. Shared experts also fill the gap."
+    return Cause("ramp", _cost(run, _at_either_end), finding, advice)

@@ -1,0 +1,82 @@
+"""Gather the devices of one job, so that its ranks can be compared."""
+
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from smartmoe.report import files
+from smartmoe.report.events import NoCommunication, TraceError
+from smartmoe.report.parts import Figures, Part, by_part, in_total
+from smartmoe.report.timeline import COMM_KERNELS, Timeline, timelines
+
+
+@dataclass
+class Run:
+    """The timelines of one job, by rank, with their figures in the same order."""
+
+    lines: list[Timeline]
+
+    @property
+    def name(self) -> str:
+        paths = {line.file for line in self.lines}
+        folders = {path.parent for path in paths}
+        shown = folders if len(paths) > 1 and len(folders) == 1 and folders != {Path()} else paths
+        first, *others = sorted(map(os.fspath, shown))
+        return f"{first} and {len(others)} more" if others else first
+
+    @cached_property
+    def totals(self) -> list[Figures]:
+        return [in_total(line) for line in self.lines]
+
+    @cached_property
+    def parts(self) -> dict[Part, dict[str, Figures]]:
+        """For each layer's pass, and each other kind of communication, the figures by device."""
+        parts: dict[Part, dict[str, Figures]] = defaultdict(dict)
+        for line in self.lines:
+            for part, figures in by_part(line).items():
+                parts[part][line.name] = figures
+        return {part: parts[part] for part in sorted(parts, key=Part.order)}
+
+
+def load(paths: Iterable[Path], comm_kernels: str | None = None) -> list[Run]:
+    """Read files and folders. A rank that comes a second time belongs to a second run."""
+    try:
+        pattern = re.compile(COMM_KERNELS + (f"|.*(?:{comm_kernels})" if comm_kernels else ""))
+    except re.error as error:
+        raise ValueError(f"{comm_kernels!r} is not a regular expression: {error.msg}") from error
+    runs: dict[int, list[Timeline]] = defaultdict(list)
+    seen: Counter[object] = Counter()
+    silent = []
+    for file in files.trace_files(paths):
+        try:
+            lines = timelines(files.read(file), file, pattern)
+        except NoCommunication as error:
+            silent.append(f"{file}: {error}")  # such as a server's front end, beside its workers
+            continue
+        except TraceError as error:
+            raise TraceError(f"{file}: {error}") from error
+        for line in lines:
+            runs[0 if line.rank is None else seen[line.rank]].append(line)
+        seen.update({line.rank for line in lines})
+    if not runs:
+        raise NoCommunication(silent[0])
+    runs[0][0].trace.notes += silent
+    return [Run(_named(sorted(lines, key=lambda line: line.rank or 0))) for lines in runs.values()]
+
+
+def _named(lines: list[Timeline]) -> list[Timeline]:
+    """Give each timeline the shortest name that tells it from the others."""
+    for line in lines:
+        rank, gpu = f"rank {line.rank}", f"GPU {line.device}"
+        known = [text for text, value in ((rank, line.rank), (gpu, line.device)) if value is not None]
+        line.name = " ".join(known) or "CPU"
+    in_one_file = len({line.file for line in lines}) == 1
+    for detail in (lambda line: "" if in_one_file else f" of {line.file}"), (lambda line: f" pid {line.process}"):
+        uses = Counter(line.name for line in lines)
+        for line in lines:
+            line.name += detail(line) if uses[line.name] > 1 else ""
+    return lines
