@@ -1,15 +1,17 @@
 """The speeds behind the cost model. All ranks measure together and take the slowest result."""
 
 import math
-from dataclasses import astuple
+from dataclasses import astuple, replace
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
 
+from smartmoe.dispatch.call import Call, Notes
 from smartmoe.experts.interface import Experts
 from smartmoe.experts.slots import Slots
 from smartmoe.experts.sums import wide
-from smartmoe.planner.costs import FEW_ROWS, Speed
+from smartmoe.planner.costs import FEW_ROWS, Costs, Speed
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.link import Link, fastest
 
@@ -54,3 +56,20 @@ def time_experts(experts: Experts, x: Tensor) -> Speed:
 def measure_speed(ep_group: ExpertGroup, experts: Experts, x: Tensor) -> Speed:
     with ep_group.guarded("the measurement of the experts"):
         return Speed(*ep_group.gather(astuple(time_experts(experts, x)), torch.float64).max(0).tolist())
+
+
+def agreed_costs(call: Call, ep_group: ExpertGroup, notes: dict[int, Notes]) -> Costs:
+    """Measured on the first call of each kind and then frozen, so that a recomputed forward plans as the first did."""
+    size, kind = max(each.expert_bytes for each in notes.values()), call.kind
+    if kind not in ep_group.costs:
+        if torch.are_deterministic_algorithms_enabled():
+            link, speed = nominal(ep_group.device, size, call.x.dtype)
+        else:
+            # Timing the backward may use autograd, which the caller's inference mode or checkpoint must not touch.
+            with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+                link, speed = ep_group.link, measure_speed(ep_group, call.experts, call.x)
+        row_bytes = sum(each.bytes for each in call.formats(backward=False)) / 2
+        ep_group.costs[kind] = Costs(link, speed, row_bytes, None, call.experts.defers_weight_grad)
+    anatomies = {each.anatomy for each in notes.values()}
+    can_shadow = len(notes) == ep_group.size and len(anatomies) == 1 and 0 not in anatomies
+    return replace(ep_group.costs[kind], expert_bytes=size if can_shadow else None)

@@ -4,16 +4,14 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 from smartmoe.dispatch import decode
 from smartmoe.dispatch.call import Call, Gradients, Notes, Payload
-from smartmoe.dispatch.measure import measure_speed, nominal
+from smartmoe.dispatch.measure import agreed_costs
 from smartmoe.dispatch.pipeline import run_plan
 from smartmoe.planner import decoding
 from smartmoe.planner.choice import choose
-from smartmoe.planner.costs import Costs
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
 from smartmoe.planner.plan import Plan, make_plan
 from smartmoe.trace.ranges import span
@@ -96,23 +94,6 @@ def agree_on_backward(call: Call, notes: dict[int, Notes]) -> bool:
         problem = f"rank {needs} needs gradients, but rank {lacking[0]} runs under torch.no_grad() or is only serving"
         raise told_to_all(ValueError(f"the ranks disagree in {call.name}: {problem}"))
     return Gradients.NEEDED in modes
-
-
-def agreed_costs(call: Call, ep_group: ExpertGroup, notes: dict[int, Notes]) -> Costs:
-    """Measured on the first call of each kind and then frozen, so that a recomputed forward plans as the first did."""
-    size, kind = max(each.expert_bytes for each in notes.values()), call.kind
-    if kind not in ep_group.costs:
-        if torch.are_deterministic_algorithms_enabled():
-            link, speed = nominal(ep_group.device, size, call.x.dtype)
-        else:
-            # Timing the backward may use autograd, which the caller's inference mode or checkpoint must not touch.
-            with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, Tensor.detach):
-                link, speed = ep_group.link, measure_speed(ep_group, call.experts, call.x)
-        row_bytes = sum(each.bytes for each in call.formats(backward=False)) / 2
-        ep_group.costs[kind] = Costs(link, speed, row_bytes, None, call.experts.defers_weight_grad)
-    anatomies = {each.anatomy for each in notes.values()}
-    can_shadow = len(notes) == ep_group.size and len(anatomies) == 1 and 0 not in anatomies
-    return replace(ep_group.costs[kind], expert_bytes=size if can_shadow else None)
 
 
 def run_in_rounds(call: Call, rounds: int, training: bool) -> Tensor:
