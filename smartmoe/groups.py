@@ -30,6 +30,14 @@ class GroupRef:
         return _named, (None if self.group is None else self.group.group_name,)
 
 
+def backend_of(group: dist.ProcessGroup | None, device_type: str) -> str | None:
+    """The backend, such as "nccl", with which the group sends tensors of that device type, or None if it cannot.
+
+    `dist.get_backend` does not tell: after a plain `init_process_group()` it answers "undefined".
+    """
+    return dict(pair.split(":") for pair in dist.get_backend_config(group).split(",")).get(device_type)
+
+
 def timeout_of(group: dist.ProcessGroup) -> timedelta:
     """torch has no public way to ask."""
     return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[attr-defined]

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from smartmoe.dispatch.settings import Settings
+from smartmoe.groups import backend_of
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.mlps import MLPParts
@@ -79,7 +80,7 @@ def from_pretrained(
     recipe = None if num_experts is None else Recipe.make(num_experts, top_k, layers, parts)
     settings = {key: options.pop(key) for key in Settings.__slots__ if key in options}
     layer = spread(world_size, group) | settings
-    on_gpu = dist.is_initialized() and "nccl" in dist.get_backend(group)
+    on_gpu = dist.is_initialized() and backend_of(group, "cuda") == "nccl"
     device = torch.device(device or (f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu"))
     with on_each_rank(layer):
         checkpoint = name_or_folder if isinstance(name_or_folder, Checkpoint) else open_checkpoint(name_or_folder)

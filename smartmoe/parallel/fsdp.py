@@ -4,12 +4,12 @@ import dataclasses
 from functools import partial
 from typing import Any
 
-import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import Shard
 
+from smartmoe.groups import backend_of
 from smartmoe.parallel import guard
 from smartmoe.parallel.experts import layers_with_experts
 from smartmoe.parallel.groups import alone, replicas
@@ -40,7 +40,7 @@ def _replica_mesh(layer: RoutedExperts, model: nn.Module) -> DeviceMesh:
     group = replicas(layer, None) or alone()
     device = next(model.parameters()).device.type
     if device in ("cpu", "meta"):  # as fully_shard does, move the model to the accelerator
-        device = "cuda" if "nccl" in dist.get_backend(group) else "cpu"
+        device = "cuda" if backend_of(group, "cuda") == "nccl" else "cpu"
     return DeviceMesh.from_group(group, device)
 
 

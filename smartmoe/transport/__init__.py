@@ -6,6 +6,7 @@ import warnings
 import torch
 import torch.distributed as dist
 
+from smartmoe.groups import backend_of
 from smartmoe.transport.c10d import C10dTransport
 from smartmoe.transport.interface import Transport
 
@@ -18,7 +19,7 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     wanted = os.environ.get("SMARTMOE_TRANSPORT", "")
     if wanted not in ("", "c10d", "native"):
         raise ValueError(f"SMARTMOE_TRANSPORT must be c10d or native, not {wanted!r}")
-    on_nccl = device.type == "cuda" and not torch.version.hip and "nccl" in dist.get_backend(group)
+    on_nccl = backend_of(group, device.type) == "nccl" and not torch.version.hip
     if wanted != "native" and not on_nccl:
         return C10dTransport(group)
     from smartmoe.transport import native

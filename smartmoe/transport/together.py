@@ -6,12 +6,13 @@ from contextlib import contextmanager
 import torch
 import torch.distributed as dist
 
+from smartmoe.groups import backend_of
 from smartmoe.transport.group import ExpertGroup
 
 
 def device_of(group: dist.ProcessGroup) -> torch.device:
     """A device whose tensors the group can send."""
-    if "gloo" in dist.get_backend(group) or not torch.cuda.is_available():
+    if backend_of(group, "cpu") or not torch.cuda.is_available():
         return torch.device("cpu")
     return torch.device("cuda", torch.cuda.current_device())
 

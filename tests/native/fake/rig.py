@@ -3,6 +3,7 @@
 import ctypes
 import os
 import traceback
+import warnings
 from contextlib import contextmanager
 from itertools import combinations
 from pathlib import Path
@@ -36,7 +37,11 @@ class Rig(Gpu):
         self.watcher = Watcher(self)
         self.handler = Handler(self.handle)
         ctypes.c_void_p.in_dll(ctypes.CDLL(LIBRARY), "handler").value = ctypes.cast(self.handler, ctypes.c_void_p).value
-        os.environ["SMARTMOE_TRANSPORT"] = "native"
+        os.environ.pop("SMARTMOE_TRANSPORT", None)
+        # What torch says on a GPU machine after a plain `init_process_group()`, with the CPU in the GPU's part.
+        dist.get_backend = lambda group=None: "undefined"
+        dist.get_backend_config = lambda group=None: "cpu:nccl"
+        warnings.filterwarnings("error", "smartmoe's native transport is unavailable")
         native.libraries = lambda: (LIBRARY, LIBRARY)
         torch.cuda.current_device = lambda: 0
         torch.cuda.current_stream = lambda device=None: Stream(self.thread.stream)
