@@ -1,7 +1,9 @@
 """Load a model with its experts spread over ranks, or spread the MLPs of one that is already in memory."""
 
+import atexit
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import Any, TypeVar
 
 import torch
@@ -12,12 +14,14 @@ from transformers.utils import logging
 
 from smartmoe.dispatch.settings import Settings
 from smartmoe.groups import backend_of
+from smartmoe.launch import launched
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.mlps import MLPParts
 from smartmoe.models.opening import open_model
-from smartmoe.models.ranks import is_first_rank, on_each_rank, spread
+from smartmoe.models.ranks import is_first_rank
 from smartmoe.models.upcycle import Recipe, share_routers
+from smartmoe.transport.together import together
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -93,6 +97,30 @@ def from_pretrained(
     if recipe:
         share_routers(opened.model)
     return opened.model
+
+
+def spread(world_size: int | None, group: dist.ProcessGroup | None) -> dict[str, Any]:
+    """The arguments that spread a layer over `group`, or over `world_size` neighbouring ranks, or over all."""
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1 and world_size != 1:
+        job = ExitStack()
+        job.enter_context(launched())
+        atexit.register(job.close)
+    ranks = dist.get_world_size(group) if dist.is_initialized() else 1
+    if world_size is None or world_size == ranks:
+        return {"group": group, "world_size": ranks}
+    if world_size < 1 or group is not None:
+        raise ValueError(f"world_size={world_size} does not fit a group of {ranks}")
+    if ranks % world_size:
+        raise ValueError(
+            f"world_size={world_size} needs {world_size} ranks or a multiple, but this job has {ranks}; "
+            f"launch it with: torchrun --nproc-per-node {world_size} YOUR_SCRIPT.py"
+        )
+    return {"group": dist.new_subgroups(world_size)[0] if world_size > 1 else None, "world_size": world_size}
+
+
+def on_each_rank(layer: dict[str, Any]) -> AbstractContextManager[Any]:
+    """A block whose errors reach all the ranks that `spread` chose."""
+    return together(layer["group"]) if layer["world_size"] > 1 else nullcontext()
 
 
 def update_config(config: PreTrainedConfig, changes: dict[str, Any]) -> None:

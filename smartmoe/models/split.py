@@ -11,8 +11,7 @@ from torch import Tensor, nn
 
 from smartmoe.models.files import Stored
 from smartmoe.models.mlps import DenseMLP
-from smartmoe.models.stacks import ModelExperts, fill_experts
-from smartmoe.models.weights import join
+from smartmoe.models.stacks import ModelExperts, fill_experts, join
 
 
 class SplitMLP(ModelExperts):

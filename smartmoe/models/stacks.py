@@ -1,6 +1,6 @@
 """Build this rank's share of a stack of experts from weights that are still on disk, or in another module."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Protocol
 
 import torch
@@ -69,3 +69,8 @@ def fill_experts(
     for local, expert in enumerate(mine):
         for name, read in sources.items():
             experts.get_parameter(name)[local] = read(expert)
+
+
+def join(parts: Iterable[Tensor]) -> Tensor:
+    first, *others = parts
+    return torch.cat([first, *others]) if others else first

@@ -12,8 +12,7 @@ from smartmoe.gates.top_k_gate import TopKGate
 from smartmoe.models.files import Stored
 from smartmoe.models.hf_experts import expert_sites
 from smartmoe.models.mlps import DenseMLP, MLPParts, find_mlps, matching_parts
-from smartmoe.models.stacks import ModelExperts, fill_experts
-from smartmoe.models.weights import join
+from smartmoe.models.stacks import ModelExperts, fill_experts, join
 from smartmoe.routed import routed_layers
 from smartmoe.trace.ranges import span
 

@@ -17,7 +17,7 @@ from tiny_models import MEGATRON, copy_of, greedy, tiny
 
 import smartmoe
 from smartmoe.cli import main
-from smartmoe.models.prompts import typed_prompts
+from smartmoe.cli.generate.prompts import typed_prompts
 
 TOP2 = MEGATRON / "top2"
 PROMPTS = ["the fox", "the small red robot", "the", "the old " * 13 + "horse", "a quiet ship"]
@@ -122,7 +122,7 @@ def slow_typist(*arguments, **keyboard):
         dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1.5 * PATIENCE))
         return typed_prompts(device)
 
-    with patch("smartmoe.models.session.typed_prompts", impatient):
+    with patch("smartmoe.cli.generate.session.typed_prompts", impatient):
         return generate(*arguments, **keyboard)
 
 

@@ -49,8 +49,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 def run(args: Namespace) -> int:
     need_transformers()
+    from smartmoe.cli.generate.session import run_session
     from smartmoe.launch import launched
-    from smartmoe.models.session import run_session
 
     with launched() as device:
         run_session(args, device)

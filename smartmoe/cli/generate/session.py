@@ -11,13 +11,12 @@ from itertools import count
 import torch
 from transformers import PreTrainedModel
 
-from smartmoe.models.completing import Completer, Completion, Request
+from smartmoe.cli.generate.completion import Completer, Completion, Request, Sampling
+from smartmoe.cli.generate.prompts import Encoder, from_first_rank, read_prompts, typed_prompts
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.loading import from_pretrained
 from smartmoe.models.opening import class_for
-from smartmoe.models.prompts import Encoder, read_prompts, typed_prompts
-from smartmoe.models.ranks import from_first_rank, is_first_rank
-from smartmoe.models.sampling import Sampling
+from smartmoe.models.ranks import is_first_rank
 from smartmoe.models.tokenizer import check_size, load_tokenizer
 from smartmoe.text import printable
 from smartmoe.transport.together import together

@@ -1,19 +1,32 @@
-"""Complete prompts on all ranks: one together, or many dealt out in batches."""
+"""Complete prompts on all ranks: one prompt together, or many in batches that are dealt out among the ranks.
+
+A text depends on the seed and on its place in the job, but not on the number of ranks or the size of a batch.
+"""
 
 import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import groupby
 
 import torch
-from transformers import GenerationConfig, LogitsProcessorList, PreTrainedModel
+import torch.distributed as dist
+from torch import Tensor
+from transformers import (
+    GenerationConfig,
+    LogitsProcessor,
+    LogitsProcessorList,
+    PreTrainedModel,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 from transformers.generation import BaseStreamer
 
+from smartmoe.cli.generate.prompts import Encoder
 from smartmoe.groups import rank_and_size
 from smartmoe.layers.serving import serving
 from smartmoe.models.generation import plain_generate, same_tokens
-from smartmoe.models.prompts import Encoder
-from smartmoe.models.sampling import Chooser, Sampling
 from smartmoe.parallel.groups import gathered
 
 
@@ -32,6 +45,47 @@ class Completion:
     text: str
     tokens: list[int]
     finish: str  # "stop", "length" or "context"
+
+
+@dataclass
+class Sampling:
+    temperature: float  # 0 is greedy
+    top_k: int  # 0 is all
+    top_p: float
+    seed: int
+    tokens: int  # ids from here on only pad the embedding, and have no text
+
+
+class Sampler(LogitsProcessor):
+    """Leaves one possible token in each row. With `shared`, all ranks have these rows and take the first's choice."""
+
+    def __init__(self, sampling: Sampling, numbers: list[int], device: torch.device, shared: bool) -> None:
+        self.sampling, self.shared = sampling, shared
+        seeds = [random.Random(f"{sampling.seed} {number}").getrandbits(63) for number in numbers]
+        self.generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+        self.warpers: list[LogitsProcessor] = []
+        if sampling.temperature:
+            self.warpers.append(TemperatureLogitsWarper(float(sampling.temperature)))
+        if sampling.top_k:
+            self.warpers.append(TopKLogitsWarper(sampling.top_k))
+        if sampling.top_p < 1:
+            self.warpers.append(TopPLogitsWarper(sampling.top_p))
+
+    def __call__(self, input_ids: Tensor, scores: Tensor) -> Tensor:  # type: ignore[override]
+        chosen = self.choose(input_ids, scores[:, : self.sampling.tokens])
+        if self.shared:  # ranks on unlike processors may round differently
+            dist.broadcast(chosen, 0)
+        return torch.full_like(scores, -torch.inf).scatter_(1, chosen[:, None], 0.0)
+
+    def choose(self, input_ids: Tensor, scores: Tensor) -> Tensor:
+        if not self.sampling.temperature:
+            return scores.argmax(-1)
+        scores = (scores - scores.amax(-1, keepdim=True)).double()  # a tiny temperature must not overflow
+        for warper in self.warpers:
+            scores = warper(input_ids, scores)  # type: ignore[arg-type]
+        return torch.cat(
+            [torch.multinomial(row, 1, generator=g) for row, g in zip(scores.softmax(-1), self.generators)]
+        )
 
 
 class Completer:
@@ -56,7 +110,7 @@ class Completer:
         """Each rank takes a batch and then serves the others. All ranks get all completions, in order."""
         rank, ranks = rank_and_size()
         size = min(batch_size, math.ceil(len(requests) / ranks))
-        runs = [list(run) for _, run in groupby(requests, self.room)]  # no row may outrun the context
+        runs = [list(run) for _, run in groupby(requests, self.new_tokens_for)]  # no row may outrun the context
         batches = [run[start : start + size] for run in runs for start in range(0, len(run), size)]
         for first in range(0, len(batches), ranks):
             with serving(self.model):
@@ -64,7 +118,7 @@ class Completer:
             for completions in gathered(mine):
                 yield from completions
 
-    def room(self, request: Request) -> int:
+    def new_tokens_for(self, request: Request) -> int:
         return min(self.max_new_tokens, self.encoder.context - len(request.prompt_tokens))
 
     def batch(
@@ -72,14 +126,14 @@ class Completer:
     ) -> list[Completion]:
         prompts, device = [request.prompt_tokens for request in requests], self.model.device
         width = max(map(len, prompts))
-        chooser = Chooser(self.sampling, [request.number for request in requests], device, shared)
+        sampler = Sampler(self.sampling, [request.number for request in requests], device, shared)
         rows = plain_generate(
             self.model,
             # Padding repeats a row's own token, so that a repetition penalty does not see it.
             torch.tensor([p[:1] * (width - len(p)) + p for p in prompts], device=device),
             attention_mask=torch.tensor([[0] * (width - len(p)) + [1] * len(p) for p in prompts], device=device),
-            max_new_tokens=self.room(requests[0]),
-            logits_processor=LogitsProcessorList([chooser]),
+            max_new_tokens=self.new_tokens_for(requests[0]),
+            logits_processor=LogitsProcessorList([sampler]),
             streamer=streamer,
         )
         return [self.completion(request, row) for request, row in zip(requests, rows[:, width:].tolist())]
@@ -101,7 +155,7 @@ class Streamer(BaseStreamer):
         self.tokens: list[int] = []
         self.shown = 0
 
-    def put(self, value: torch.Tensor) -> None:
+    def put(self, value: Tensor) -> None:
         self.tokens += value.flatten().tolist()
         self.catch_up(self.text().rstrip("\ufffd"))  # the rest of that character is in the next token
 

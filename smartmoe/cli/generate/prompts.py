@@ -7,14 +7,16 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from smartmoe.models.files import reading
-from smartmoe.models.ranks import from_first_rank, is_first_rank
+from smartmoe.models.ranks import is_first_rank
 
+T = TypeVar("T")
 HEARTBEAT_SECONDS = 0.5
 NOT_YET = ""  # no line is empty: it has at least its newline
 MAX_CHARACTERS_PER_TOKEN = 256  # above any vocabulary's longest token: longer text is refused without tokenising it
@@ -35,6 +37,13 @@ def read_prompts(path: Path) -> dict[int, str]:
     if not prompts:
         raise ValueError(f"{path} has no prompts; write one on each line")
     return prompts
+
+
+def from_first_rank(value: T, device: torch.device) -> T:
+    box = [value]
+    if dist.is_initialized():
+        dist.broadcast_object_list(box, 0, device=device)
+    return box[0]
 
 
 def typed_prompts(device: torch.device) -> Iterator[str]:
