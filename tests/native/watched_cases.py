@@ -5,7 +5,7 @@ from fake.timeline import HostSync, Work
 from reference import Case, pretend
 from torch.utils._python_dispatch import _disable_current_modes
 
-from smartmoe.dispatch import select
+from smartmoe.dispatch import measure
 from smartmoe.planner.costs import Speed
 from smartmoe.trace.labels import parse
 from smartmoe.transport.link import Link
@@ -27,7 +27,7 @@ class WatchedCase(Case):
 
 def fix_costs(nodes=None, bandwidth=1e3):
     """The fake's speeds are noise, and a test should take the same path on every run."""
-    select.measure_speed = lambda *_: Speed(1e-5, 1e-4)
+    measure.measure_speed = lambda *_: Speed(1e-5, 1e-4)
     link = Link(1e-5, bandwidth, near_bandwidth=1e9 if nodes else bandwidth)
     assert pretend(link, nodes).transport.name == "native"
 
