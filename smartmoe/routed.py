@@ -29,7 +29,7 @@ SERIALS = itertools.count()
 class RoutedExperts(nn.Module):
     """`y[s] = sum_j scores[s, j] * expert[expert_ids[s, j]](x[s])`, with the experts shared out over a group's ranks.
 
-    `experts` holds this rank's: a `StackedMLP`, an `nn.ModuleList` of row-wise modules, or a fused module that is
+    `experts` holds this rank's: a `StackedMLP`, an `nn.ModuleList` of modules, or a fused module that is
     called as `experts(rows, counts)`. `group=None` is the default group, and `world_size=1` means no group at all.
     `num_experts` counts the experts of all ranks, and is needed only if the ranks hold different numbers. The other
     keywords are the fields of `Settings`.
@@ -156,7 +156,7 @@ class RoutedExperts(nn.Module):
             )
         x = x.to(experts.dtype)
         keys, scores = ids.long() + 1, scores.to(wide(experts.dtype))
-        output = experts.output(x) if ep_group or experts.defers_weight_grad else None
+        output = experts.output(x) if ep_group or experts.defers_weight_grad or self.settings.max_rows else None
         return Call(
             experts, x, keys, scores, output, self.placement, self.settings, self.history, rank, ep_group, layer
         )

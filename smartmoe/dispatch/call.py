@@ -47,6 +47,8 @@ class Notes(NamedTuple):
     autocast: int
     gradients: int
     output: int  # the width times the number of dtypes, plus the dtype; 0 if unknown
+    row_wise: int
+    mixes_rows: int
     expert_bytes: int
     anatomy: int  # equal and not 0 on all ranks if experts can be shadowed
 
@@ -97,7 +99,6 @@ class Call:
             ("top-k", self.keys.shape[1]),
             ("the dtype", self.x.dtype),
             ("the experts' shape", self.experts.signature()),
-            ("whether the experts are fused", not self.experts.row_wise),
             ("the placement's checksum", self.placement.checksum),
             ("torch.use_deterministic_algorithms", torch.are_deterministic_algorithms_enabled()),
             *((name, getattr(self.settings, name)) for name in self.settings.__slots__),
@@ -107,7 +108,8 @@ class Call:
         output = self.output[0] * len(DTYPES) + DTYPES.index(self.output[1]) if self.output else 0
         autocast = torch.is_autocast_enabled(self.x.device.type)
         shape = *self.x.shape, self.keys.shape[1], DTYPES.index(self.x.dtype)
-        return Notes(payload, self.layer[0], *shape, autocast, self.gradients, output, expert_bytes, anatomy)  # type: ignore
+        experts = output, self.experts.row_wise, self.experts.mixes_rows, expert_bytes, anatomy
+        return Notes(payload, self.layer[0], *shape, autocast, self.gradients, *experts)  # type: ignore
 
     def hear(self, handshake: Handshake) -> dict[int, Notes]:
         """The notes of the ranks that are not idle. Settles the output's shape, which a rank without experts lacks."""

@@ -37,7 +37,7 @@ def run(call: Call) -> Tensor:
 def run_alone(call: Call) -> Tensor:
     limit, (tokens, top_k) = call.settings.max_rows, call.keys.shape
     training = call.gradients == Gradients.NEEDED
-    if limit and tokens * top_k > limit and tokens > 1:
+    if limit and tokens * top_k > limit and tokens > 1 and not call.experts.mixes_rows:
         return run_in_rounds(call, -(-tokens // max(1, limit // top_k)), training)
     call.require_valid(call.keys)
     return run_plan(call, Plan(), training)
@@ -76,10 +76,12 @@ def run_counted(call: Call, ep_group: ExpertGroup, handshake: Handshake) -> Tens
     training = agree_on_backward(call, notes)
     costs = call.history.costs = agreed_costs(call, ep_group, notes)
     has_backward = any(each.gradients >= Gradients.NEEDED for each in notes.values())
-    choice = choose(token_counts, costs, has_backward, settings.chunks, settings.overlap and call.experts.row_wise)
+    row_wise = all(each.row_wise for each in notes.values())
+    choice = choose(token_counts, costs, has_backward, settings.chunks, settings.overlap and row_wise)
     busiest = int(choice.work.max())
-    if settings.max_rows and busiest > settings.max_rows and max(each.tokens for each in notes.values()) > 1:
-        return run_in_rounds(call, -(-busiest // settings.max_rows), training)
+    limit = None if any(each.mixes_rows for each in notes.values()) else settings.max_rows
+    if limit and busiest > limit and max(each.tokens for each in notes.values()) > 1:
+        return run_in_rounds(call, -(-busiest // limit), training)
     return run_plan(call, make_plan(token_counts, choice, costs, call.rank), training)
 
 

@@ -36,6 +36,7 @@ class Experts(ABC):
     count: int  # of local experts
     dtype: torch.dtype  # of the rows that they take
     row_wise = True  # or else all rows must come in one batch
+    mixes_rows = False  # known to, so that not even `max_rows` may split the batch
     defers_weight_grad = False
 
     @abstractmethod

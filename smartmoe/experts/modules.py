@@ -2,8 +2,7 @@
 
 import inspect
 from abc import abstractmethod
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
 from copy import deepcopy
 from functools import cache, cached_property
 from typing import Any, NamedTuple
@@ -12,13 +11,15 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
-from torch.func import functional_call
+from torch.utils._python_dispatch import _disable_current_modes
 
 from smartmoe.experts.activations import KNOWN, Activation
 from smartmoe.experts.anatomy import anatomy_of
 from smartmoe.experts.interface import Experts, Grads, Tape, Weights
+from smartmoe.experts.mixing import watching_rows
 from smartmoe.experts.slots import Slots
 from smartmoe.experts.stacked import Stacked
+from smartmoe.experts.stand_ins import StandIns
 from smartmoe.experts.sums import add_rows, empty_sums
 
 Fused = Callable[[Tensor, Tensor], Tensor]
@@ -67,16 +68,20 @@ def refuse_strangers(output: Tensor, known: Sequence[Tensor]) -> None:
 class Differentiated(Experts):
     """The part common to experts whose backward is autograd's."""
 
-    def __init__(self, parameters: list[Tensor], count: int, dtype: torch.dtype, outputs: dict[Hashable, Any]) -> None:
-        self.parameters, self.count, self.dtype, self.outputs = parameters, count, dtype, outputs
-        self.scaled = len(parameters)  # the leading ones that belong to experts
+    def __init__(
+        self, modules: Sequence[nn.Module], count: int, dtype: torch.dtype, outputs: dict[Hashable, Any]
+    ) -> None:
+        self.modules, self.stand_ins = modules, StandIns(modules)
+        self.parameters, self.count, self.dtype, self.outputs = self.stand_ins.parameters, count, dtype, outputs
+        self.scaled = len(self.parameters)  # the leading ones that belong to experts
 
     @abstractmethod
-    def apply(self, weights: Weights, rows: Tensor, counts: list[int]) -> Tensor:
+    def apply(self, rows: Tensor, counts: list[int]) -> Tensor:
         """The experts' outputs for rows grouped by expert."""
 
     def checked(self, weights: Weights, rows: Tensor, counts: list[int]) -> Tensor:
-        output = self.apply(weights, rows, counts)
+        with self.stand_ins.using(weights):
+            output = self.apply(rows, counts)
         if not isinstance(output, Tensor) or output.ndim != 2 or len(output) != len(rows):
             got = list(output.shape) if isinstance(output, Tensor) else type(output).__name__
             raise ValueError(f"experts must return one row for each of their {len(rows)} rows, but returned {got}")
@@ -89,18 +94,30 @@ class Differentiated(Experts):
         return "modules"
 
     def output(self, x: Tensor) -> tuple[int, torch.dtype] | None:
-        key = x.shape[1], x.dtype, x.device, torch.is_autocast_enabled(x.device.type), *map(id, self.parameters[:1])
-        if self.count and key not in self.outputs:
-            try:
-                # A recomputed forward skips this, and must still draw the same random numbers.
-                gpus = [] if x.device.type == "cpu" else [x.device]
-                with torch.no_grad(), torch.random.fork_rng(gpus, device_type=x.device.type):
-                    output = self.checked([weight.detach() for weight in self.parameters], x[:0], [0] * self.count)
-            except RuntimeError as error:
-                raise ValueError(f"the experts cannot take rows of width {x.shape[1]}, {x.dtype}: {error}") from error
+        """The call that tells the output's shape also settles `row_wise` and `mixes_rows`."""
+        if not self.count:
+            return None
+        modes = torch.is_autocast_enabled(x.device.type), *(part.training for part in self.stand_ins.parts)
+        key = x.shape[1], x.dtype, x.device, modes, *map(id, self.parameters[:1])
+        if (found := self.outputs.get(key)) is None:
+            found = self._try_without_rows(x)
             self.outputs.clear()
-            self.outputs[key] = output.shape[1], output.dtype
-        return self.outputs.get(key)
+            self.outputs[key] = found
+        width, dtype, self.mixes_rows = found
+        self.row_wise = self.row_wise and not self.mixes_rows
+        return width, dtype
+
+    def _try_without_rows(self, x: Tensor) -> tuple[int, torch.dtype, bool]:
+        gpus = [] if x.device.type == "cpu" else [x.device]
+        try:
+            # A recomputed forward skips this, and must still draw the same random numbers and run the same operators.
+            with _disable_current_modes(), torch.no_grad(), torch.random.fork_rng(gpus, device_type=x.device.type):
+                weights = [weight.detach() for weight in self.parameters]
+                with watching_rows(self.stand_ins.parts) as detector:
+                    output = self.checked(weights, x[:0], [0] * self.count)
+        except RuntimeError as error:
+            raise ValueError(f"the experts cannot take rows of width {x.shape[1]}, {x.dtype}: {error}") from error
+        return output.shape[1], output.dtype, detector.mixes
 
     def forward(
         self, weights: Weights, x: Tensor, slots: Slots, onto: Tensor | None, keep: bool
@@ -201,32 +218,15 @@ def call_expert(expert: nn.Module, rows: Tensor) -> Tensor:
 
 
 class Modules(Differentiated):
-    """One row-wise module for each expert. As in FastMoE, it is called even with no rows."""
+    """One module for each expert. As in FastMoE, it is called even with no rows."""
 
     def __init__(self, modules: Sequence[nn.Module], dtype: torch.dtype, outputs: dict[Hashable, Any]) -> None:
-        owners: list[dict[str, Any]] = [part._parameters for module in modules for part in module.modules()]
-        self.modules = modules
-        self.places = [(owner, name, p) for owner in owners for name, p in owner.items() if p is not None]
-        super().__init__(list({id(p): p for _, _, p in self.places}.values()), len(modules), dtype, outputs)
+        super().__init__(modules, len(modules), dtype, outputs)
 
-    def apply(self, weights: Weights, rows: Tensor, counts: list[int]) -> Tensor:
+    def apply(self, rows: Tensor, counts: list[int]) -> Tensor:
         # An expert may work in place, which autograd forbids on the views that split() returns.
         parts = torch.ops.aten.split_with_sizes_copy(rows, counts)
-        with self._holding(weights):
-            return torch.cat(list(map(call_expert, self.modules, parts)))
-
-    @contextmanager
-    def _holding(self, weights: Weights) -> Iterator[None]:
-        """What `functional_call` does, which takes longer than a small expert."""
-        stand_ins = {id(parameter): weight for parameter, weight in zip(self.parameters, weights)}
-        before = [owner[name] for owner, name, _ in self.places]
-        for owner, name, parameter in self.places:
-            owner[name] = stand_ins[id(parameter)]
-        try:
-            yield
-        finally:
-            for (owner, name, _), parameter in zip(self.places, before):
-                owner[name] = parameter
+        return torch.cat(list(map(call_expert, self.modules, parts)))
 
     def forward(
         self, weights: Weights, x: Tensor, slots: Slots, onto: Tensor | None, keep: bool
@@ -261,23 +261,9 @@ class FusedModule(Differentiated):
         outputs: dict[Hashable, Any],
         row_wise: bool,
     ) -> None:
-        self.caller, self.row_wise = Caller(function, owner), row_wise
-        own = set() if experts is None else {id(parameter) for parameter in experts.parameters()}
-        named = dict(sorted(self.caller.named_parameters(), key=lambda item: id(item[1]) not in own))
-        super().__init__(list(named.values()), count, dtype, outputs)
-        self.names, self.scaled = list(named), len(own)
+        super().__init__([owner] if experts is None else [experts, owner], count, dtype, outputs)
+        self.function, self.row_wise = function, row_wise
+        self.scaled = 0 if experts is None else len(list(experts.parameters()))
 
-    def apply(self, weights: Weights, rows: Tensor, counts: list[int]) -> Tensor:
-        sizes = torch.tensor(counts, dtype=torch.int64, device="cpu")
-        return functional_call(self.caller, dict(zip(self.names, weights)), (rows, sizes))
-
-
-class Caller(nn.Module):
-    """Lets `functional_call` swap the parameters that a plain function reads from `owner`."""
-
-    def __init__(self, function: Fused, owner: nn.Module) -> None:
-        super().__init__()
-        self.owner, self.function = owner, [function]  # in a list, lest a module be registered twice
-
-    def forward(self, rows: Tensor, counts: Tensor) -> Tensor:
-        return self.function[0](rows, counts)
+    def apply(self, rows: Tensor, counts: list[int]) -> Tensor:
+        return self.function(rows, torch.tensor(counts, dtype=torch.int64, device="cpu"))

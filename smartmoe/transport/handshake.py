@@ -15,7 +15,7 @@ from smartmoe.transport.wire import WORD
 
 Subject = tuple[tuple[str, Hashable], ...]  # what all ranks must agree on, by name
 KINDS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)}
-NOTES = 11
+NOTES = 13
 HEADER = 3 + NOTES  # words: the rank's state, its subject's checksum, its payload's words, and the notes
 
 
