@@ -1,4 +1,9 @@
-"""The `smartmoe` command line, which is also `python -m smartmoe` and `torchrun -m smartmoe`."""
+"""The `smartmoe` command line, which is also `python -m smartmoe` and `torchrun -m smartmoe`.
+
+commands/   the options of each command, and the function that runs it
+doctor/     the checks of `smartmoe doctor`
+generate/   the prompts, sampling and printing of `smartmoe generate`
+"""
 
 import argparse
 import importlib

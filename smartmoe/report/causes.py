@@ -8,8 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from smartmoe.report.events import LAST_NS, NONE, groups
+from smartmoe.report.figures import Figures, chunks_by_pass
 from smartmoe.report.intervals import Intervals
-from smartmoe.report.parts import Figures, chunks_by_pass
 from smartmoe.report.runs import Run
 from smartmoe.report.timeline import Timeline
 from smartmoe.trace.labels import COUNT_EXCHANGE, Label
@@ -173,7 +173,7 @@ def imbalance(run: Run) -> Cause | None:
 
 
 def slow_link(run: Run) -> Cause | None:
-    # The device with the shortest transfers waits least for its peers, so it shows the link itself.
+    # The device with the shortest transfers waits least for the other ranks, so it shows the link itself.
     pairs = {
         where: (min(figures.values(), key=lambda each: each.comm), max(each.compute for each in figures.values()))
         for where, figures in _compared(run).items()
@@ -193,7 +193,7 @@ def slow_link(run: Run) -> Cause | None:
 
 
 def count_exchange(run: Run) -> Cause:
-    finding = "Ranks wait in the count exchange, which is where they first meet in a layer."
+    finding = "Ranks wait in the count exchange, which is the first communication of a layer."
     advice = (
         "Look before the layer for what makes one rank late: data loading, logging or batches of unequal size. "
         "With few tokens it is the link's latency, and a larger batch spreads that."

@@ -26,8 +26,12 @@ class TraceError(ValueError):
     """A file that holds no trace, or none that can be reported on."""
 
 
+class NotATrace(TraceError):
+    """Nothing in the file suggests that a profiler wrote it."""
+
+
 class NoCommunication(TraceError):
-    pass
+    """A sound trace without a transfer, such as that of a server's front end."""
 
 
 def no_events(count: int = 0) -> np.ndarray:

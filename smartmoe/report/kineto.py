@@ -10,7 +10,17 @@ from typing import Any
 
 import numpy as np
 
-from smartmoe.report.events import EVENT, NONE, USUAL_DEFAULT_STREAM, Trace, TraceError, finished, groups, launched_by
+from smartmoe.report.events import (
+    EVENT,
+    NONE,
+    USUAL_DEFAULT_STREAM,
+    NotATrace,
+    Trace,
+    TraceError,
+    finished,
+    groups,
+    launched_by,
+)
 from smartmoe.trace.labels import PREFIX
 
 KERNELS = {"kernel", "Kernel"}  # the capitalised categories are those of torch 1.x
@@ -19,6 +29,7 @@ HOST = {"cpu_op", "user_annotation", "Operator"}
 # Arithmetic has a namespace, such as aten. Autograd's nodes do not count, because they can hold a wait.
 OPERATOR = re.compile(r"(?!_?c10d|autograd::|torch::|profiler::|fsdp::|FSDP::)\w+::\w+$")
 LAST_US = 2**52
+SIGNATURE = re.compile(r'"traceEvents"|"deviceProperties"|"distributedInfo"|"ph"\s*:\s*"[A-Za-z]"')
 
 
 class _Collector:
@@ -76,6 +87,13 @@ class _Collector:
 
 
 def read(text: str) -> Trace:
+    try:
+        return _parse(text)
+    except TraceError as error:
+        raise (TraceError if SIGNATURE.search(text) else NotATrace)(str(error)) from error
+
+
+def _parse(text: str) -> Trace:
     found = _Collector()
     try:
         # Decimal keeps the nanoseconds of a time since 1970. Some releases leave control characters in names.
@@ -86,7 +104,7 @@ def read(text: str) -> Trace:
         raise TraceError(f"the JSON is truncated or damaged at line {error.lineno} ({error.msg})") from error
     except (ArithmeticError, AttributeError, KeyError, RecursionError, TypeError, ValueError) as error:
         raise TraceError(f"an event is not as the PyTorch profiler writes it ({error!r})") from error
-    if not ("traceEvents" in top if isinstance(top, dict) else None in top):  # `take` leaves None for an event
+    if not ("traceEvents" in top if isinstance(top, dict) else top and None in top):  # `take` turns events into None
         raise TraceError("this JSON has no traceEvents, so it is not a PyTorch profiler trace")
     tables = found.kernels, found.calls, found.ranges, found.operators, found.collectives
     kernels, calls, ranges, operators, collectives = (finished(np.frombuffer(table, EVENT)) for table in tables)

@@ -12,6 +12,7 @@ from smartmoe.report.events import (
     EVENT,
     NONE,
     USUAL_DEFAULT_STREAM,
+    NotATrace,
     Trace,
     TraceError,
     finished,
@@ -113,7 +114,7 @@ class _Export:
 
     def read(self) -> Trace:
         if STRINGS not in self.tables:
-            raise TraceError("this SQLite database is not an export of Nsight Systems")
+            raise NotATrace("this SQLite database is not an export of Nsight Systems")
         kernels, calls, ranges = self.kernels(), self.calls(), self.ranges()
         trace = Trace(self.names, launched_by(kernels, calls), calls, ranges)
         self.classify_streams(trace)

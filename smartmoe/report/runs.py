@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 
 from smartmoe.report import files
-from smartmoe.report.events import NoCommunication, TraceError
-from smartmoe.report.parts import Figures, Part, by_part, in_total
+from smartmoe.report.events import NoCommunication
+from smartmoe.report.figures import Figures, Part, by_part, in_total
 from smartmoe.report.timeline import COMM_KERNELS, Timeline, timelines
 
 
@@ -50,21 +50,20 @@ def load(paths: Iterable[Path], comm_kernels: str | None = None) -> list[Run]:
         raise ValueError(f"{comm_kernels!r} is not a regular expression: {error.msg}") from error
     runs: dict[int, list[Timeline]] = defaultdict(list)
     seen: Counter[object] = Counter()
-    silent = []
-    for file in files.trace_files(paths):
+    silent: list[str] = []
+    passed_over: list[str] = []
+    for file, trace in files.traces(paths, passed_over):
         try:
-            lines = timelines(files.read(file), file, pattern)
+            lines = timelines(trace, file, pattern)
         except NoCommunication as error:
-            silent.append(f"{file}: {error}")  # such as a server's front end, beside its workers
+            silent.append(f"{file}: {error}")
             continue
-        except TraceError as error:
-            raise TraceError(f"{file}: {error}") from error
         for line in lines:
             runs[0 if line.rank is None else seen[line.rank]].append(line)
         seen.update({line.rank for line in lines})
     if not runs:
         raise NoCommunication(silent[0])
-    runs[0][0].trace.notes += silent
+    runs[0][0].trace.notes += silent + passed_over
     return [Run(_named(sorted(lines, key=lambda line: line.rank or 0))) for lines in runs.values()]
 
 

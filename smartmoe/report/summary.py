@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from smartmoe.report.causes import causes
+from smartmoe.report.figures import Figures, Part
 from smartmoe.report.intervals import Intervals
-from smartmoe.report.parts import Figures, Part
 from smartmoe.report.runs import Run
 from smartmoe.report.timeline import Timeline
 

@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from smartmoe.report.events import NONE, NoCommunication, Trace, groups, no_events
-from smartmoe.report.intervals import Intervals
-from smartmoe.report.nesting import Nesting
+from smartmoe.report.intervals import Intervals, Nesting
 from smartmoe.trace.labels import COUNT_EXCHANGE, IN_FLIGHT, PASSES, Label
 
 COMM_KERNELS = r"^(void |_Z\d+)?(nccl|rccl|msccl)"

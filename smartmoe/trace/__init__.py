@@ -1,1 +1,6 @@
-"""The ranges that a layer shows to profilers, and a recorder for them."""
+"""What a layer shows to profilers. `smartmoe.report` reads the traces that they write.
+
+ranges.py     opens named ranges in Nsight Systems and the PyTorch profiler
+labels.py     spells a range's name, and parses it again
+recorder.py   `smartmoe.record`, which writes a trace for each rank
+"""

@@ -8,11 +8,12 @@ import pytest
 from scenes import COMM, COMPUTE, GEMM, NCCL, WRITERS, Rank, as_kineto, causes_in, report
 
 from smartmoe.report.events import NONE, no_events
-from smartmoe.report.intervals import Intervals
-from smartmoe.report.nesting import Nesting
+from smartmoe.report.intervals import Intervals, Nesting
 
 REAL = Path(__file__).parents[3] / "shared" / "traces"
-needs_real_traces = pytest.mark.skipif(not REAL.is_dir(), reason="the real traces are not here")
+needs_real_traces = pytest.mark.skipif(
+    not REAL.is_dir(), reason="these GPU traces of other projects are not in this repository"
+)
 
 
 @needs_real_traces

@@ -118,6 +118,64 @@ def test_a_folder_counts_a_trace_once_and_notes_a_silent_one(tmp_path, rank):
     assert len(summary["devices"]) == 1 and "front.json: no communication" in summary["notes"][0]["note"]
 
 
+APPLE_DOUBLE = b"\0\5\x16\7\0\2\0\0Mac OS X" + bytes(200)
+NOT_TRACES = {
+    "._rank0.json": APPLE_DOUBLE,
+    "._report.nsys-rep": APPLE_DOUBLE,
+    "config.json": b'{"lr": 0.1}',
+    "soil.json": b'{"ph": 7}',
+    "losses.json": b"[2.5, 1.5]",
+    "metrics.json": b'{"step": 1}\n{"step": 2}\n',
+    "rank0_metrics.json": b'{"step": ',
+    "windows.json": '{"lr": 0.1}'.encode("utf-16"),
+    "data.json.gz": gzip.compress(b'{"text": "a"}'),
+    "out.json": b"",  # the shell has made it for this report's own output
+    "report.json": b'{"seed": 1}',  # named like the export
+}
+
+
+@pytest.mark.parametrize("write", [as_kineto, as_nsys])
+def test_other_files_in_a_folder_are_passed_over_with_a_note(tmp_path, rank, write):
+    write(tmp_path, rank)
+    for name, data in NOT_TRACES.items():
+        saved(tmp_path, data, name)
+    altered(tmp_path / "study.sqlite", "CREATE TABLE trials (a)")
+    (tmp_path / "folder.json").mkdir()
+    (tmp_path / "latest.json").symlink_to("gone.json")
+    notes = [row["note"] for row in report(tmp_path)["notes"]]
+    assert figures(tmp_path) == [(0.8, 0.15)]
+    for name in *NOT_TRACES, "study.sqlite", "folder.json", "latest.json":
+        assert sum(f"/{name}:" in note for note in notes) == 1, name
+
+
+def test_a_folder_of_other_files_alone_is_refused(tmp_path):
+    saved(tmp_path, {"lr": 0.1}, "config.json")
+    with pytest.raises(TraceError, match="holds no trace.*config.json"):
+        report(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["rank1.json", "host_7.123.pt.trace.json", "worker-12.json"])
+@pytest.mark.parametrize("data", [b"", bytes(4096), b'{\n "sche', b"{}"], ids=["empty", "zeros", "cut", "no events"])
+def test_what_is_left_of_a_ranks_trace_is_known_by_its_name(tmp_path, rank, name, data):
+    (as_kineto(tmp_path, rank) / "rank0.json").rename(tmp_path / "worker-0.json")
+    saved(tmp_path, data, name)
+    with pytest.raises(TraceError, match=name):
+        report(tmp_path)
+
+
+def test_a_damaged_trace_in_a_folder_is_known_by_its_content(tmp_path, rank):
+    text, export = (as_kineto(tmp_path, rank) / "rank0.json").read_bytes(), as_nsys(tmp_path / "a", rank).read_bytes()
+    for name, data in {
+        "x.json": text[:-200],
+        "x.json.gz": gzip.compress(text)[:-50],
+        "x.sqlite": export[:-5000],
+    }.items():
+        damaged = saved(tmp_path, data, name)
+        with pytest.raises(TraceError, match=f"{name}: .*truncated"):
+            report(tmp_path)
+        damaged.unlink()
+
+
 def test_files_that_cannot_be_reported_on(tmp_path, rank):
     text, export = (as_kineto(tmp_path, rank) / "rank0.json").read_bytes(), as_nsys(tmp_path, rank).read_bytes()
     alone = Rank()

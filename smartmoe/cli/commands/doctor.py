@@ -1,3 +1,5 @@
+"""`smartmoe doctor`: check a machine before a job runs on it."""
+
 import argparse
 import os
 from datetime import timedelta

@@ -6,6 +6,8 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from smartmoe.launch import launched
+
 HELP = "Generate text with a Hugging Face model or a Megatron-DeepSpeed checkpoint, alone or under torchrun."
 
 
@@ -50,7 +52,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     need_transformers()
     from smartmoe.cli.generate.session import run_session
-    from smartmoe.launch import launched
 
     with launched() as device:
         run_session(args, device)

@@ -1,9 +1,14 @@
+"""`smartmoe report`: read a job's traces, and print what they show."""
+
 import argparse
 import json
 import sys
 from importlib.util import find_spec
 from pathlib import Path
 
+from rich.console import Console
+
+from smartmoe.report import runs, summary, tables
 from smartmoe.text import printable
 
 HELP = "Say how much of a job's communication is hidden behind compute, and why the rest is not."
@@ -34,10 +39,6 @@ def share(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    from rich.console import Console
-
-    from smartmoe.report import runs, summary, tables
-
     _check_picture(args)
     with Console(stderr=True).status("Reading the traces"):
         loaded = runs.load(args.traces, args.comm_kernels)

@@ -38,7 +38,7 @@ class Figures:
 
 
 def chunks_by_pass(line: Timeline) -> np.ndarray:
-    """From the combines' numbers: a chunk that is relayed has two, and decoding has no dispatch of its own."""
+    """The highest chunk number of each pass's combines. Hierarchical dispatch sends a chunk twice, so a count errs."""
     combines = line.ranges_where(lambda label: (label.stage, label.name) == (START, "combine"))
     chunks = np.zeros(len(line.passes) + 1, int)  # the last is for transfers outside any pass
     np.maximum.at(chunks, line.pass_of(combines), line.trace.fact(combines, "chunk") + 1)
