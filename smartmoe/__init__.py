@@ -11,11 +11,15 @@ from smartmoe.layers import FMoE
 from smartmoe.layers.balance import balance_loss, load_statistics
 from smartmoe.layers.serving import serving
 from smartmoe.linear import FMoELinear
+from smartmoe.parallel import patches
 from smartmoe.parallel.clipping import clip_grad_norm_
+from smartmoe.parallel.fsdp import shard_experts
 from smartmoe.parallel.rebalancing import rebalance
 from smartmoe.parallel.scaling import GradScaler
 from smartmoe.routed import RoutedExperts
 from smartmoe.transformer import FMoETransformerMLP
+
+patches.attach()
 
 _LAZY = {  # these modules are slow to import
     "record": "trace.recorder",
@@ -27,7 +31,6 @@ _LAZY = {  # these modules are slow to import
     "load_checkpoint": "checkpoint",
     "load_fastmoe_checkpoint": "checkpoint",
     "save_checkpoint": "checkpoint",
-    "shard_experts": "parallel.fsdp",
 }
 
 __all__ = [
@@ -45,6 +48,7 @@ __all__ = [
     "load_statistics",
     "rebalance",
     "serving",
+    "shard_experts",
     *_LAZY,
 ]
 

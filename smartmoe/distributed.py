@@ -11,10 +11,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from smartmoe.parallel import guard
 from smartmoe.parallel.buckets import Averaging
 from smartmoe.parallel.drift import DriftWatch
-from smartmoe.parallel.experts import copy_from_first_rank, layers_with_experts, owners, spread_layers
+from smartmoe.parallel.experts import copy_from_first_rank, layers_with_experts, owners, set_model, spread_layers
 from smartmoe.parallel.groups import replicas, twin
 from smartmoe.parallel.reducer import Reducer
 from smartmoe.routed import RoutedExperts
@@ -43,7 +42,8 @@ class DistributedGroupedDataParallel(nn.Module):
         self._replicas: dict[tuple[RoutedExperts, Group], Callable[[], Group]] = {}
         self._drift, self._spread = DriftWatch(), spread_layers(module)
         for layer in self._spread:
-            guard.report_exchanges(layer, self._reducer)
+            self._reducer.listen_to(layer)
+            set_model(layer, module)
         if need_sync:
             self._sync_params()
 

@@ -2,6 +2,8 @@
 
 import itertools
 from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -18,11 +20,30 @@ from smartmoe.experts.modules import Fused
 from smartmoe.experts.sums import wide
 from smartmoe.groups import GroupRef
 from smartmoe.linear import FMoELinear
-from smartmoe.parallel import guard
 from smartmoe.planner.placement import Placement
 from smartmoe.trace.ranges import span
 from smartmoe.transport.group import ExpertGroup
 
+Run = Callable[[Tensor, Tensor], Tensor]  # a layer's call, from its tokens and scores to its output
+StateHook = Callable[["RoutedExperts", dict[str, Any], str, dict[str, Any]], None]
+
+
+@dataclass
+class Hooks:
+    """Where wrappers and checkpoints attach to all layers, so that the core need not know them.
+
+    created: `hook(layer)`, for a new, copied or unpickled layer. A subclass may assign the experts later.
+    around_call: `hook(layer, run, x, scores)` returns `run(x, scores)`. The first hook is the outermost.
+    saved, loading: `hook(layer, state, prefix, metadata)`, after the layer's `state_dict` and before it loads one.
+    """
+
+    created: list[Callable[["RoutedExperts"], None]] = field(default_factory=list)
+    around_call: list[Callable[["RoutedExperts", Run, Tensor, Tensor], Tensor]] = field(default_factory=list)
+    saved: list[StateHook] = field(default_factory=list)
+    loading: list[StateHook] = field(default_factory=list)
+
+
+HOOKS = Hooks()
 SERIALS = itertools.count()
 
 
@@ -62,6 +83,14 @@ class RoutedExperts(nn.Module):
         self.serial = next(SERIALS)
         self._outputs: dict[Hashable, Any] = {}
         self.experts: Any = experts
+        self.register_state_dict_post_hook(_run_saved_hooks)
+        for hook in HOOKS.created:
+            hook(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for hook in HOOKS.created:
+            hook(self)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "experts" and value is not None:  # ranks that share a seed must not start with the same experts
@@ -116,7 +145,6 @@ class RoutedExperts(nn.Module):
         if torch.compiler.is_compiling():  # plans depend on the data
             opaque = torch.compiler.disable(RoutedExperts.route)
             return opaque(self, x, ids, scores, meanwhile=meanwhile, fused=fused)
-        guard.check_wrappers(self)
         ep_group = self.ep_group(x.device)
         layer = ep_group.identify(self, self.serial) if ep_group else (self.serial, 0)
 
@@ -133,8 +161,11 @@ class RoutedExperts(nn.Module):
                 return run_on_same_tokens(call, ep_group, self.group)
             return select.run(call)
 
+        hooked: Run = run
+        for hook in reversed(HOOKS.around_call):
+            hooked = partial(hook, self, hooked)
         with span("forward", layer=layer[0]):
-            return guard.holding(self.experts, run, x, scores)
+            return hooked(x, scores)
 
     def _call(
         self,
@@ -178,13 +209,13 @@ class RoutedExperts(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        guard.note_saving(self, destination, prefix)
         if not self.placement.is_contiguous:
             destination[f"{prefix}placement"] = torch.tensor(self.placement.order, device="cpu")
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Experts that come without a placement were saved before any move."""
-        guard.check_loading(self, state_dict, prefix, args[0])
+        for hook in HOOKS.loading:
+            hook(self, state_dict, prefix, args[0])
         order, experts = state_dict.pop(f"{prefix}placement", None), self.placement.num_experts
         if order is not None and order.shape != (experts,):
             raise ValueError(f"{prefix}placement has the shape {list(order.shape)}, but there are {experts} experts")
@@ -193,6 +224,11 @@ class RoutedExperts(nn.Module):
             if loaded.order.tolist() != self.placement.order.tolist():  # CUDA graphs stay valid otherwise
                 self.placement = loaded
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _run_saved_hooks(layer: RoutedExperts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    for hook in HOOKS.saved:
+        hook(layer, state, prefix, metadata)
 
 
 def count_experts(experts: nn.Module | None) -> int:

@@ -12,7 +12,7 @@ from smartmoe.layers.serving import serving
 from smartmoe.parallel.groups import gathered
 from smartmoe.routed import routed_layers
 
-plain_generate: Any = GenerationMixin.generate  # before `adopt_transformers` wraps it
+plain_generate: Any = GenerationMixin.generate  # before `adapt_transformers` wraps it
 
 
 def generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:

@@ -18,7 +18,7 @@ from smartmoe.models.folders import FORMAT_VERSION, INDEX, OWN_INDEX, is_upcycle
 
 OUR_FILES = re.compile(r"(model|smartmoe)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
-plain_save: Any = PreTrainedModel.save_pretrained  # before `adopt_transformers` wraps it
+plain_save: Any = PreTrainedModel.save_pretrained  # before `adapt_transformers` wraps it
 
 
 class Writer:

@@ -1,19 +1,30 @@
 """Clip by the norm of the whole model's gradient, in which every expert and every dense weight counts once."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from smartmoe.parallel.experts import layers_with_experts, owners
+from smartmoe.parallel.experts import (
+    layers_with_experts,
+    memory_of,
+    model_of,
+    owners,
+    require_experts_on_every_rank,
+    spread_parameters,
+)
+from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_sharded, local
 
 Groups = tuple[dist.ProcessGroup, ...]
 # By the group that shares out the experts, or None if dense: each gradient, and the groups that it is sharded over.
 Gradients = dict[dist.ProcessGroup | None, list[tuple[Tensor | None, Groups]]]
+
+NO_LIMIT = 1e6  # programs pass a `max_norm` of this much or more in order to measure the norm and clip nothing
+_MEASURED_LOCALLY: dict[tuple[Hashable, ...], float] = {}  # the latest part of a model, and the order of its norm
 
 
 @torch.no_grad()
@@ -32,8 +43,96 @@ def clip_grad_norm_(
     for p in model.parameters():
         gradients[layer_of[p].group if p in layer_of else None].append((p.grad, shard_groups(p)))
     norm = total_norm(gradients, next(model.parameters(), torch.zeros(())), norm_type, error_if_nonfinite)
-    scale_down(model.parameters(), max_norm, norm)
+    scale_down([p.grad for p in model.parameters() if p.grad is not None], max_norm, norm)
     return norm
+
+
+def get_total_norm(
+    original: Callable[..., Tensor],
+    tensors: Tensor | Iterable[Tensor],
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    foreach: bool | None = None,
+) -> Tensor:
+    """Takes the place of torch's function. All of a model's gradients give the norm over all ranks.
+
+    A part of them gives this rank's norm, since one rank alone may be logging it.
+    """
+    tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
+    norm = None if _compiling_without_experts(tensors) else _norm_with_experts(tensors, norm_type, error_if_nonfinite)
+    return original(tensors, norm_type, error_if_nonfinite, foreach) if norm is None else norm
+
+
+def clip_grads_with_norm_(
+    original: Callable[..., None],
+    parameters: Tensor | Iterable[Tensor],
+    max_norm: float,
+    total_norm: Tensor,
+    foreach: bool | None = None,
+) -> None:
+    """Takes the place of torch's function."""
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    gradients = [p.grad for p in parameters if p.grad is not None]
+    if _compiling_without_experts(gradients) or not _clip_with_experts(gradients, max_norm, total_norm):
+        original(parameters, max_norm, total_norm, foreach)
+
+
+def _compiling_without_experts(gradients: list[Tensor]) -> bool:
+    """torch.compile traces this comparison and guards on its outcome, so other models' clipping stays in one graph."""
+    if not torch.compiler.is_compiling():
+        return False
+    theirs = {p.grad for p in spread_parameters() if p.grad is not None}
+    return not any(gradient in theirs for gradient in gradients)
+
+
+@torch._disable_dynamo
+def _norm_with_experts(gradients: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor | None:
+    """None if no gradient is a spread expert's."""
+    _MEASURED_LOCALLY.clear()
+    layers = _layers_of(gradients)
+    if not any(layer is not None for layer in layers):
+        return None
+    if _are_whole_models(gradients, layers):
+        return _norm_over_ranks(gradients, layers, order, error_if_nonfinite)
+    if None in layers:
+        _MEASURED_LOCALLY[tuple(map(memory_of, gradients))] = order
+    return total_norm({None: [(gradient, ()) for gradient in gradients]}, gradients[0], order, error_if_nonfinite)
+
+
+@torch._disable_dynamo
+def _clip_with_experts(gradients: list[Tensor], max_norm: float, norm: Tensor) -> bool:
+    """False if torch's own function will do."""
+    order = _MEASURED_LOCALLY.pop(tuple(map(memory_of, gradients)), None) if _MEASURED_LOCALLY else None
+    if order is not None and max_norm < NO_LIMIT:
+        # This is no logging after all. Dense gradients are about to be scaled, which all ranks must do alike.
+        norm.copy_(_norm_over_ranks(gradients, _layers_of(gradients), order, False))
+    if is_sharded(norm) or not any(map(is_sharded, gradients)) or all(each is None for each in _layers_of(gradients)):
+        return False
+    scale_down(gradients, max_norm, norm)
+    return True
+
+
+def _layers_of(gradients: list[Tensor]) -> list[RoutedExperts | None]:
+    layer_of = {memory_of(p.grad): layer for p, layer in spread_parameters().items() if p.grad is not None}
+    return [layer_of.get(memory_of(gradient)) for gradient in gradients]
+
+
+def _are_whole_models(gradients: list[Tensor], layers: list[RoutedExperts | None]) -> bool:
+    """All of a model's gradients on one device mesh count as whole: accelerate and Trainer ask for a mesh at a time."""
+    given, meshes = set(map(memory_of, gradients)), {getattr(each, "device_mesh", None) for each in gradients}
+    models = {model_of(layer) for layer in layers if layer is not None}
+    every = (p.grad for model in models for p in model.parameters() if p.grad is not None)
+    return all(memory_of(each) in given for each in every if getattr(each, "device_mesh", None) in meshes)
+
+
+def _norm_over_ranks(
+    tensors: list[Tensor], layers: list[RoutedExperts | None], order: float, error_if_nonfinite: bool
+) -> Tensor:
+    require_experts_on_every_rank({layer for layer in layers if layer is not None}, "smartmoe.clip_grad_norm_")
+    gradients: Gradients = {None: []}
+    for tensor, layer in zip(tensors, layers):
+        gradients.setdefault(None if layer is None else layer.group, []).append((tensor, shard_groups(tensor)))
+    return total_norm(gradients, tensors[0], order, error_if_nonfinite)
 
 
 @torch._disable_dynamo  # it would trace the collectives into ones that take no scalars
@@ -56,8 +155,8 @@ def total_norm(gradients: Gradients, like: Tensor, order: float, error_if_nonfin
 
 
 @torch.no_grad()
-def scale_down(parameters: Iterable[Tensor], max_norm: float, norm: Tensor) -> None:
-    if gradients := [local(p.grad) for p in parameters if p.grad is not None]:
+def scale_down(gradients: list[Tensor], max_norm: float, norm: Tensor) -> None:
+    if gradients := list(map(local, gradients)):
         torch._foreach_mul_(gradients, (max_norm / (norm + 1e-6)).clamp(max=1).to(gradients[0].device))
 
 

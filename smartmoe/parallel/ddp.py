@@ -4,21 +4,28 @@ Left to itself it would overwrite every rank's experts with rank 0's, and then a
 experts. So the experts go on its ignore list before it touches them, and are averaged here, over their replicas.
 """
 
+import sys
 import weakref
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from smartmoe.parallel import guard
 from smartmoe.parallel.buckets import Averaging
 from smartmoe.parallel.drift import DriftWatch
-from smartmoe.parallel.experts import copy_from_first_rank, spread_layers
+from smartmoe.parallel.experts import (
+    copy_from_first_rank,
+    set_model,
+    spread_layers,
+    spread_parameters,
+    with_other_experts,
+)
 from smartmoe.parallel.groups import ranks_of, replicas
 from smartmoe.parallel.reducer import Reducer
-from smartmoe.routed import RoutedExperts
+from smartmoe.routed import RoutedExperts, Run
 
 
 class Helpers(NamedTuple):
@@ -28,25 +35,96 @@ class Helpers(NamedTuple):
 
 
 _HELPERS: weakref.WeakKeyDictionary[DistributedDataParallel, Helpers] = weakref.WeakKeyDictionary()
+_REPLICATED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules in which a DDP found no spread layer
+_CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # experts that are in none of those
+_MISTAKEN = (
+    "an MoE layer's experts are replicated as if every rank held the same ones. Build the model anew, and wrap all of "
+    "it in DistributedDataParallel."
+)
 
 
-def take_over_experts(ddp: DistributedDataParallel, model: nn.Module) -> bool:
-    """Called from within `ddp`'s constructor. Returns whether the model has any that need it."""
-    layers, theirs = spread_layers(model), set()
+def on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
+    """DDP's constructor adopts the model before it copies rank 0's parameters: the last moment to save the experts."""
+    if not isinstance(parent, DistributedDataParallel) or module is None or parent._modules:
+        return
+    layers = spread_layers(module)
+    theirs = {p for layer in layers for p in layer.experts.parameters()}
+    if not (spread_parameters().keys() - theirs).isdisjoint(module.parameters()):
+        raise ValueError(_MISTAKEN)
+    if layers:
+        _require_ignore_list(parent)
+        _take_over_experts(parent, module, layers)
+    else:
+        _REPLICATED.add(module)
+        _CHECKED.clear()
+
+
+def check_layer(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+    """Refuse experts that were put into a model after DDP had wrapped it."""
+    if layer.world_size > 1 and layer.experts is not None and layer.experts not in _CHECKED:
+        theirs = set(layer.experts.parameters())
+        if any(not theirs.isdisjoint(module.parameters()) for module in _REPLICATED):
+            raise ValueError(_MISTAKEN)
+        _CHECKED.add(layer.experts)
+    return run(x, scores)
+
+
+def refuse_join(
+    original: Callable[..., None],
+    join: object,
+    joinables: list[Any],
+    enable: bool = True,
+    throw_on_early_termination: bool = False,
+    **options: Any,
+) -> None:
+    spread = any(isinstance(each, nn.Module) and spread_layers(each) for each in joinables)
+    if spread and enable and not throw_on_early_termination:
+        raise ValueError(
+            "join() lets a rank stop early, but the other ranks' tokens need its experts. Give all ranks the same "
+            "number of batches, as DistributedSampler does, or pass throw_on_early_termination=True to stop them all."
+        )
+    original(join, joinables, enable, throw_on_early_termination, **options)
+
+
+def refuse_zero_redundancy(optimizer: Any, *_: object) -> None:
+    zero: Any = getattr(sys.modules.get("torch.distributed.optim"), "ZeroRedundancyOptimizer", ())  # slow to import
+    if not isinstance(optimizer, zero):
+        return
+    layer_of = spread_parameters()
+    for layer in {layer_of[p] for group in optimizer.param_groups for p in group["params"] if p in layer_of}:
+        if mixed := with_other_experts(layer, ranks_of(optimizer.join_process_group)):
+            raise ValueError(
+                f"ranks {mixed} hold different experts, which ZeroRedundancyOptimizer would overwrite with one rank's. "
+                "Give it the dense parameters only, and the experts an optimizer of their own."
+            )
+
+
+def _require_ignore_list(ddp: DistributedDataParallel) -> None:
+    """The constructor must have made its ignore list by now, and must not have copied any parameter yet."""
+    ready = isinstance(getattr(ddp, "parameters_to_ignore", None), set) and hasattr(ddp, "process_group")
+    if not ready or hasattr(ddp, "reducer"):
+        raise RuntimeError(
+            "DistributedDataParallel cannot be used with experts on several ranks, because this version of its "
+            "constructor is not what smartmoe expects. Use smartmoe.DistributedGroupedDataParallel."
+        )
+
+
+def _take_over_experts(ddp: DistributedDataParallel, model: nn.Module, layers: list[RoutedExperts]) -> None:
+    theirs = set()
     for layer in layers:
+        set_model(layer, model)
         _check_group(ddp.process_group, layer)
         tensors = [*layer.experts.parameters(), *layer.experts.buffers()]
         theirs.update(tensors)
         if group := replicas(layer, ddp.process_group):
             copy_from_first_rank(tensors, group)
-    if layers:
-        if not any(p.requires_grad and p not in theirs for p in model.parameters()):
-            raise ValueError("DDP has nothing to do if only experts train: use smartmoe.DistributedGroupedDataParallel")
-        named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-        ddp.parameters_to_ignore.update(name for name, tensor in named if tensor in theirs)
-        ddp.register_forward_pre_hook(_before_forward)
-        _HELPERS[ddp] = _helpers(ddp, model)
-    return bool(layers)
+    if not any(p.requires_grad and p not in theirs for p in model.parameters()):
+        raise ValueError("DDP has nothing to do if only experts train: use smartmoe.DistributedGroupedDataParallel")
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    ddp.parameters_to_ignore.update(name for name, tensor in named if tensor in theirs)
+    ddp.register_forward_pre_hook(_before_forward)
+    ddp.register_forward_hook(_after_forward)
+    _HELPERS[ddp] = _helpers(ddp, model)
 
 
 def _check_group(group: dist.ProcessGroup, layer: RoutedExperts) -> None:
@@ -60,11 +138,14 @@ def _check_group(group: dist.ProcessGroup, layer: RoutedExperts) -> None:
 
 @torch._disable_dynamo
 def _before_forward(ddp: DistributedDataParallel, _: object) -> None:
-    if not torch.is_grad_enabled():
-        return
-    if ddp not in _HELPERS:  # a copy, which has this hook but never ran the constructor
+    if torch.is_grad_enabled() and ddp not in _HELPERS:  # a copy, which has this hook but never ran the constructor
         _HELPERS[ddp] = _helpers(ddp, ddp.module)
-    if ddp.require_backward_grad_sync:
+
+
+@torch._disable_dynamo
+def _after_forward(ddp: DistributedDataParallel, *_: object) -> None:
+    """Not before, since a step's first collective must be the one by which `join()` finds ranks that have ended."""
+    if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
         _HELPERS[ddp].drift.step(_HELPERS[ddp].dense, ddp.process_group)
 
 
@@ -86,5 +167,5 @@ def _reducer(ddp: DistributedDataParallel, layer: RoutedExperts, group: dist.Pro
             reducer.finish({averaging: trained} if trained else {})
 
     reducer = Reducer(after_backward)
-    guard.report_exchanges(layer, reducer)
+    reducer.listen_to(layer)
     return reducer

@@ -1,21 +1,19 @@
 """Find the ranks that hold the same experts, and give gradients a communicator of their own."""
 
 from collections.abc import Hashable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import torch.distributed as dist
 
 from smartmoe.groups import timeout_of
-
-if TYPE_CHECKING:
-    from smartmoe.routed import RoutedExperts
+from smartmoe.routed import RoutedExperts
 
 Parts = tuple[tuple[int, ...], ...]
 _MADE: WeakKeyDictionary[dist.ProcessGroup, WeakValueDictionary[Parts, dist.ProcessGroup]] = WeakKeyDictionary()
 
 
-def replicas(layer: "RoutedExperts", among: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
+def replicas(layer: RoutedExperts, among: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
     """The ranks of `among` that hold this rank's share of `layer`, or None if no other does. All of `among` call it."""
     if not dist.is_initialized():
         return None

@@ -12,6 +12,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 
 import torch
@@ -19,8 +20,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.parallel.buckets import Averaging, Reduction, batches
+from smartmoe.routed import RoutedExperts, Run
 
 AFTER_BACKWARD = 1 << 60  # the interval of a gradient that must not leave early
+_LISTENERS: weakref.WeakKeyDictionary[RoutedExperts, weakref.WeakSet["Reducer"]] = weakref.WeakKeyDictionary()
 
 
 @dataclass
@@ -43,6 +46,12 @@ class Reducer:
         self._waiting: deque[Bucket] = deque()
         self._sent: list[Reduction] = []
         self._in_backward = False
+
+    def listen_to(self, layer: RoutedExperts) -> None:
+        """Tick before each of the layer's exchanges, forward and backward."""
+        _LISTENERS.setdefault(layer, weakref.WeakSet()).add(self)
+        if hasattr(layer, "gate") and _before_gate not in layer._forward_pre_hooks.values():
+            layer.register_forward_pre_hook(_before_gate)
 
     def tick(self, backward: bool = False) -> None:
         """Start the next interval."""
@@ -127,3 +136,25 @@ class Reducer:
         self._send_due()  # before any collective of the program's own
         if self._after_backward:
             self._after_backward(self)
+
+
+def tick_at_exchanges(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+    if not torch.is_grad_enabled() or layer not in _LISTENERS:
+        return run(x, scores)
+    _tick(layer, False)
+    output = run(x, scores)
+    if output.requires_grad:
+        output.register_hook(partial(_tick, layer, True))
+    return output
+
+
+@torch._disable_dynamo
+def _before_gate(layer: RoutedExperts, _: object) -> None:
+    """Some gates communicate too, and checkpointing runs them in the middle of backward."""
+    if torch.is_grad_enabled():
+        _tick(layer, False)
+
+
+def _tick(layer: RoutedExperts, backward: bool, _gradient: Tensor | None = None) -> None:
+    for reducer in _LISTENERS.get(layer, ()):
+        reducer.tick(backward)

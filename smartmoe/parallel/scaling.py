@@ -1,6 +1,7 @@
 """Loss scaling for float16 in which all ranks skip the same steps."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smartmoe.parallel.clipping import shard_groups
+from smartmoe.parallel.experts import require_experts_on_every_rank, spread_parameters
 from smartmoe.sharded import local
 
 
@@ -24,6 +27,18 @@ class GradScaler(torch.amp.GradScaler):
         # Fused and plain optimizers both come through here. torch's ShardedGradScaler overrides it too.
         groups = [self.group] if dist.is_initialized() else []
         return unscale_together(super()._unscale_grads_, groups, optimizer, inv_scale, found_inf, allow_fp16)
+
+
+def unscale_grads(
+    original: Callable[..., Any], scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, *args: Any
+) -> dict[torch.device, Tensor]:
+    """Takes the place of that method in torch's scaler, which has no group and so asks the experts for theirs."""
+    layer_of, parameters = spread_parameters(), [p for group in optimizer.param_groups for p in group["params"]]
+    if not (layers := dict.fromkeys(layer_of[p] for p in parameters if p in layer_of)):
+        return original(scaler, optimizer, *args)
+    require_experts_on_every_rank(layers, "smartmoe.GradScaler")
+    groups = [*(layer.group for layer in layers), *(group for p in parameters for group in shard_groups(p))]
+    return unscale_together(partial(original, scaler), dict.fromkeys(groups), optimizer, *args)
 
 
 def unscale_together(

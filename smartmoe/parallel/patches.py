@@ -1,0 +1,247 @@
+"""Everything that smartmoe changes in other libraries. No other module does.
+
+Training tools take each rank's parameters for a copy of the other ranks', which is untrue of spread experts, those that
+differ from rank to rank. A public hook corrects that where there is one, and a `Patch` elsewhere. Only DDP's hook is
+there from the import on; the rest comes with the first spread layer. Calls without spread experts pass through.
+"""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cache, partial, wraps
+from pkgutil import resolve_name
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+
+from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, state
+from smartmoe.routed import HOOKS, RoutedExperts
+
+
+@dataclass(frozen=True)
+class Patch:
+    """Calls of the function `target`, written "module:name", go to `replacement(original, *args, **kwargs)`.
+
+    The target's first parameters must be `parameters`, and `trial`, a tiny use of the tool, must reach it. Otherwise
+    the library has changed, and the public functions in `tool` refuse spread experts and recommend `instead`.
+    """
+
+    target: str
+    parameters: tuple[str, ...]
+    replacement: Callable[..., Any]
+    tool: tuple[str, ...]
+    instead: str
+    trial: Callable[[], object] | None = None
+
+
+def _trained_parameter() -> Tensor:
+    parameter = torch.ones(1, device="cpu")
+    parameter.grad = torch.ones(1, device="cpu")
+    return parameter
+
+
+def _try_clipping() -> None:
+    nn.utils.clip_grad_norm_([_trained_parameter()], 1.0)
+
+
+def _try_unscaling() -> None:
+    optimizer: Any = SimpleNamespace(param_groups=[{"params": [_trained_parameter()]}])  # a real one is slow to import
+    scaler = torch.amp.GradScaler("cpu")
+    scaler.scale(_trained_parameter())
+    scaler.unscale_(optimizer)
+
+
+CLIPPING = "torch.nn.utils:clip_grad_norm_", "torch.nn.utils:get_total_norm"
+
+TRAINING_PATCHES = (
+    # The norm would lack the other ranks' experts, so each rank would scale the dense gradients differently.
+    Patch(
+        "torch.nn.utils:get_total_norm",
+        ("tensors", "norm_type", "error_if_nonfinite", "foreach"),
+        clipping.get_total_norm,
+        CLIPPING,
+        "smartmoe.clip_grad_norm_",
+        _try_clipping,
+    ),
+    # Under FSDP2 the experts have a device mesh of their own, and torch cannot scale two meshes in one call.
+    Patch(
+        "torch.nn.utils:clip_grads_with_norm_",
+        ("parameters", "max_norm", "total_norm", "foreach"),
+        clipping.clip_grads_with_norm_,
+        CLIPPING,
+        "smartmoe.clip_grad_norm_",
+        _try_clipping,
+    ),
+    # An overflow in an expert would skip the step on its rank alone.
+    Patch(
+        "torch.amp:GradScaler._unscale_grads_",
+        ("self", "optimizer", "inv_scale", "found_inf", "allow_fp16"),
+        scaling.unscale_grads,
+        ("torch.amp:GradScaler.unscale_", "torch.amp:GradScaler.step"),
+        "bfloat16, which needs no loss scaling",
+        _try_unscaling,
+    ),
+    # A rank that has joined no longer runs its experts, so the others would wait for it until the timeout.
+    Patch(
+        "torch.distributed.algorithms.join:Join.__init__",
+        ("self", "joinables", "enable", "throw_on_early_termination"),
+        ddp.refuse_join,
+        ("torch.distributed.algorithms.join:Join.__init__",),
+        "the same number of batches on every rank",
+    ),
+)
+
+# Of the entries that several ranks store under one key, a single rank's would be kept.
+DISTRIBUTED_CHECKPOINT = Patch(
+    "torch.distributed.checkpoint:DefaultSavePlanner.create_global_plan",
+    ("self", "all_plans"),
+    state.refuse_lost_experts,
+    ("torch.distributed.checkpoint:save", "torch.distributed.checkpoint:async_save"),
+    "smartmoe.save_checkpoint",
+)
+
+
+def attach() -> None:
+    """Connect the core to the wrappers. `import smartmoe` does this."""
+    HOOKS.created.append(_on_new_layer)
+    HOOKS.around_call += [experts.note_model, ddp.check_layer, reducer.tick_at_exchanges, fsdp.gather_experts]
+    HOOKS.saved += [_on_save, state.mark_share]
+    HOOKS.loading.append(state.check_share)
+    # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
+    nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
+
+
+def _on_new_layer(layer: RoutedExperts) -> None:
+    if layer.world_size > 1:
+        experts.register_spread(layer)
+        _adapt_training_tools()
+
+
+def _on_save(layer: RoutedExperts, *_: object) -> None:
+    if layer.world_size > 1:
+        install(DISTRIBUTED_CHECKPOINT)  # not sooner, since it is slow to import
+
+
+@cache
+def _adapt_training_tools() -> None:
+    for patch in TRAINING_PATCHES:
+        install(patch)
+    # ZeroRedundancyOptimizer would broadcast one rank's experts over the others'.
+    register_optimizer_step_pre_hook(ddp.refuse_zero_redundancy)
+
+
+def adapt_transformers(ours: type[nn.Module], save_pretrained: Callable, generate: Callable) -> None:
+    """Send models that contain a module of the class `ours` to these two functions.
+
+    Transformers' own would save one rank's experts, and stop serving them when that rank's text ends. Its classes are
+    patched, because smartmoe may be given only a part of a model and never see the whole.
+    """
+
+    def divert(function: Callable, original: Callable, model: Any, *args: Any, **kwargs: Any) -> Any:
+        concerned = isinstance(model, nn.Module) and any(isinstance(each, ours) for each in model.modules())
+        return (function if concerned else original)(model, *args, **kwargs)
+
+    saving, generating = "transformers:PreTrainedModel.save_pretrained", "transformers:GenerationMixin.generate"
+    saves = partial(divert, save_pretrained)
+    install(Patch(saving, ("self", "save_directory"), saves, (saving,), "smartmoe.save_checkpoint"))
+    install(Patch(generating, ("self",), partial(divert, generate), (generating,), "`smartmoe generate`"))
+
+
+@cache
+def install(patch: Patch) -> None:
+    """Apply `patch` once, or else refuse its tool."""
+    try:
+        found = tuple(inspect.signature(resolve_name(patch.target)).parameters)
+        if found[: len(patch.parameters)] != patch.parameters:
+            raise TypeError(f"its parameters are {found}")
+        if patch.trial:
+            _require_reached(patch.target, patch.trial)
+        _wrap(patch.target, patch.replacement)
+    except Exception as error:
+        for function in patch.tool:
+            message = (
+                f"{function.replace(':', '.')} cannot be used with experts on several ranks, because this version of "
+                f"{patch.target.replace(':', '.')} is not what smartmoe expects ({error}). Use {patch.instead}."
+            )
+            try:
+                _wrap(function, partial(_refuse, message))
+            except (ImportError, AttributeError):
+                continue  # what is gone cannot be called either
+
+
+def _require_reached(target: str, trial: Callable[[], object]) -> None:
+    calls = []
+
+    def noting(original: Callable, *args: Any, **kwargs: Any) -> Any:
+        calls.append(original)
+        return original(*args, **kwargs)
+
+    undo = _wrap(target, noting)
+    try:
+        with ThreadPoolExecutor(1) as thread:  # which is free of the caller's default device and dispatch modes
+            thread.submit(trial).result()
+    finally:
+        undo()
+    if not calls:
+        raise LookupError("it is no longer called")
+
+
+def _wrap(target: str, replacement: Callable[..., Any]) -> Callable[[], None]:
+    """Returns a function that undoes it."""
+    places = _places(target)
+    original = getattr(*places[0])
+
+    @wraps(original)
+    def patched(*args: Any, **kwargs: Any) -> Any:
+        return replacement(original, *args, **kwargs)
+
+    def put(function: Callable[..., Any]) -> None:
+        for owner, name in places:
+            setattr(owner, name, function)
+
+    put(patched)
+    return partial(put, original)
+
+
+def _places(target: str) -> list[tuple[Any, str]]:
+    """The attributes through which a function is reached, also by programs that have imported it by name already."""
+    function, (module, _, path) = resolve_name(target), target.partition(":")
+    owner, _, name = path.rpartition(".")
+    if owner:
+        return [(resolve_name(f"{module}:{owner}"), name)]
+    if hasattr(function, "__wrapped__"):  # every name for it leads to the one function inside its decorator
+        for cell in function.__closure__ or ():
+            if inspect.unwrap(cell.cell_contents) is inspect.unwrap(function):
+                return [(cell, "cell_contents")]
+    modules = [each for each in list(sys.modules.values()) if inspect.ismodule(each)]
+    return [(each, alias) for each in modules for alias, value in list(vars(each).items()) if value is function]
+
+
+def _refuse(message: str, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    args = tuple(map(_listed, args))
+    kwargs = {name: _listed(value) for name, value in kwargs.items()}
+    tensors = [t for p in experts.spread_parameters() for t in (p, p.grad) if t is not None]
+    if not set(map(experts.memory_of, tensors)).isdisjoint(map(experts.memory_of, _tensors_in((args, kwargs)))):
+        raise RuntimeError(message)
+    return original(*args, **kwargs)
+
+
+def _listed(value: Any) -> Any:
+    return list(value) if isinstance(value, Iterator) else value
+
+
+def _tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, nn.Module):
+        yield from value.parameters()
+    elif isinstance(value, Optimizer):
+        yield from _tensors_in(value.param_groups)
+    elif isinstance(value, Mapping | list | tuple | set):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from _tensors_in(item)
