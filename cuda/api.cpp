@@ -54,7 +54,7 @@ void load_api(const std::string& cuda_runtime, const std::string& nccl) {
   if (!api.cudaGetDevice) api = look_up(cuda_runtime, nccl);
   int version = 0, devices = 0;
   NCCL_CALL(ncclGetVersion, &version);
-  if (version < kNcclConfigVersion) throw Fault("NCCL " + std::to_string(version) + " is older than 2.17");
+  if (version < kOldestNccl) throw Fault("NCCL " + std::to_string(version) + " is older than 2.26");
   CUDA_CALL(cudaGetDeviceCount, &devices);
 }
 

@@ -27,6 +27,7 @@ constexpr int kCaptureModeRelaxed = 2;
 constexpr int kNcclInProgress = 7;
 constexpr int kNcclUint8 = 1;
 constexpr int kNcclConfigVersion = 21700;
+constexpr int kOldestNccl = 22600;  // the first that can keep several communicators' kernels in one order
 
 struct UniqueId {
   char bytes[128];

@@ -24,16 +24,16 @@ void check_signals() {
 
 void bind_manager(py::module_& module) {
   py::class_<StreamManager>(module, "StreamManager")
-      .def(py::init([](int device, int rank, int size, double timeout) {
-        return std::make_unique<StreamManager>(device, Group{rank, size}, Seconds(timeout), check_signals);
+      .def(py::init([](int device, double timeout) {
+        return std::make_unique<StreamManager>(device, Seconds(timeout), check_signals);
       }))
       .def(
           "open",
-          [](StreamManager& manager, int lane, const std::string& bytes) {
+          [](StreamManager& manager, int lane, int rank, int size, const std::string& bytes) {
             UniqueId id;
             if (bytes.size() != sizeof id) throw std::invalid_argument("not an NCCL id");
             std::memcpy(&id, bytes.data(), sizeof id);
-            manager.open(lane, id);
+            manager.open(lane, {rank, size}, id);
           },
           WithoutGil())
       .def(

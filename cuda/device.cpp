@@ -36,10 +36,11 @@ Stream Device::create_stream(Priority priority, const std::string& name) {
 }
 
 void Device::adopt_thread() const {
+  // This comes first, since any other call would open a context on GPU 0. If it fails, so does the thread's next call.
+  api.cudaSetDevice(index);
   // In the default mode, a query or a free on this thread would spoil a graph that another thread is capturing.
   int mode = kCaptureModeRelaxed;
   api.cudaThreadExchangeStreamCaptureMode(&mode);
-  api.cudaSetDevice(index);  // if this fails, so does the thread's next call
 }
 
 OnDevice::OnDevice(const Device& device) : wanted_(device.index) {

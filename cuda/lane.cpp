@@ -41,6 +41,8 @@ void Lane::connect(const UniqueId& id) {
   // which costs time and hides from a profiler which range the kernel belongs to.
   NcclConfig config;
   config.maxCTAs = kMaxCtas;
+  // By default a cluster of four blocks needs four free SMs next to each other, and the GEMMs may leave scattered ones.
+  config.cgaClusterSize = 0;
   Communicator joined = nullptr;
   NCCL_CALL(ncclCommInitRankConfig, &joined, group_.size, id, group_.rank, &config);
   std::lock_guard lock(calls_);
@@ -52,6 +54,8 @@ void Lane::connect(const UniqueId& id) {
 }
 
 std::unique_ptr<Event> Lane::start(const Exchange& exchange, Stream caller) {
+  const size_t ranks = group_.size;
+  if (exchange.sends.size() != ranks || exchange.receives.size() != ranks) throw Fault("expected a count per rank");
   const bool captured = capturing(caller);
   device_.order(caller, stream_.get());
   std::lock_guard lock(calls_);

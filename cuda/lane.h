@@ -11,6 +11,7 @@
 
 namespace smartmoe {
 
+// The ranks of one lane, and this rank's place among them.
 struct Group {
   int rank, size;
 };

@@ -31,8 +31,8 @@ std::shared_future<void> detached(const Device& device, Call call) {
 
 }  // namespace
 
-StreamManager::StreamManager(int device, Group group, Seconds timeout, std::function<void()> check_interrupt)
-    : device_(Device::of(device)), group_(group), timeout_(timeout), check_interrupt_(std::move(check_interrupt)) {}
+StreamManager::StreamManager(int device, Seconds timeout, std::function<void()> check_interrupt)
+    : device_(Device::of(device)), timeout_(timeout), check_interrupt_(std::move(check_interrupt)) {}
 
 StreamManager::~StreamManager() { abort("the transport was dropped"); }
 
@@ -52,10 +52,10 @@ auto StreamManager::guarded(Call call) {
   }
 }
 
-void StreamManager::open(int number, const UniqueId& id) {
+void StreamManager::open(int number, Group group, const UniqueId& id) {
   guarded([&] {
     throw_if_failed();
-    auto lane = std::make_shared<Lane>(device_, group_, number);
+    auto lane = std::make_shared<Lane>(device_, group, number);
     {
       std::lock_guard lock(mutex_);
       lanes_.at(number) = lane;
@@ -72,11 +72,7 @@ void StreamManager::open(int number, const UniqueId& id) {
 }
 
 std::unique_ptr<Event> StreamManager::start(int lane, const Exchange& exchange, Stream caller) {
-  return guarded([&] {
-    const size_t ranks = group_.size;
-    if (exchange.sends.size() != ranks || exchange.receives.size() != ranks) throw Fault("expected a count per rank");
-    return opened(lane)->start(exchange, caller);
-  });
+  return guarded([&] { return opened(lane)->start(exchange, caller); });
 }
 
 void StreamManager::wait(const Event& done, Stream caller) {

@@ -15,11 +15,11 @@ class StreamManager {
   static constexpr int kLanes = 2;
 
   // `check_interrupt` is called now and then while the host waits, and ends the wait by throwing.
-  StreamManager(int device, Group group, Seconds timeout, std::function<void()> check_interrupt);
+  StreamManager(int device, Seconds timeout, std::function<void()> check_interrupt);
   ~StreamManager();
 
-  // Collective, and blocks the host for at most the timeout.
-  void open(int lane, const UniqueId& id);
+  // All ranks of `group` call it together. It blocks the host for at most the timeout.
+  void open(int lane, Group group, const UniqueId& id);
 
   // These two never block the host.
   std::unique_ptr<Event> start(int lane, const Exchange& exchange, Stream caller);
@@ -49,7 +49,6 @@ class StreamManager {
   void finish_release();
 
   Device& device_;
-  const Group group_;
   const Seconds timeout_;
   const std::function<void()> check_interrupt_;
 

@@ -80,7 +80,9 @@ class Probes:
         sent, began = self.messages(16)[0], time.perf_counter()
         for _ in range(100):
             self.send(sent).read()
-        return f"{self.peers.transport.name}, {(time.perf_counter() - began) * 1e4:.0f} us to send and read a few bytes"
+        return (
+            f"{self.ep_group.transport.name}, {(time.perf_counter() - began) * 1e4:.0f} us to send and read a few bytes"
+        )
 
     @needs_gpu
     def exchange_in_graph(self) -> str:

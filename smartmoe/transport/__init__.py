@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from smartmoe.groups import backend_of
+from smartmoe.transport import native
 from smartmoe.transport.c10d import C10dTransport
 from smartmoe.transport.interface import Transport
 
@@ -22,8 +23,6 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
     on_nccl = backend_of(group, device.type) == "nccl" and not torch.version.hip
     if wanted != "native" and not on_nccl:
         return C10dTransport(group)
-    from smartmoe.transport import native
-
     reason = "SMARTMOE_TRANSPORT is c10d" if wanted == "c10d" else native.unavailable()
     failures = torch.tensor(int(reason is not None), device=device)
     dist.all_reduce(failures, group=group)

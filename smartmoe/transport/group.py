@@ -92,6 +92,14 @@ class ExpertGroup:
         with self.guarded("the first contact"):
             self.nodes = Nodes(self.gather([checksum(node_name())])[:, 0].tolist())
 
+    @property
+    def nodes(self) -> Nodes:
+        return self.transport.nodes
+
+    @nodes.setter
+    def nodes(self, nodes: Nodes) -> None:
+        self.transport.nodes = nodes
+
     @cached_property
     def link(self) -> Link:
         """Measured, by all ranks together, when it is first needed."""

@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
 
+from smartmoe.transport.nodes import Nodes
+
 
 class TransportError(RuntimeError):
     """A peer died, stalled past the group's timeout or could not be reached."""
@@ -36,13 +38,14 @@ class Transfer(ABC):
 
 class Transport(ABC):
     name: str
+    nodes: Nodes  # the group finds them out over lane 0, and sets this before it uses lane 1
 
     @abstractmethod
     def prepare(self, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0) -> Transfer:
         """Get ready to receive `receives[r]` rows from each rank r into `incoming`, and to send it `sends[r]`.
 
-        A lane is a queue: its transfers run in the order in which they start. Lane 1 carries the hop inside a node,
-        so that it need not queue behind the hop between nodes.
+        A lane is a queue: its transfers run in the order in which they start. Lane 1 reaches only the ranks of this
+        rank's node, so that the hop inside a node need not queue behind the hop between nodes.
         """
 
     @contextmanager

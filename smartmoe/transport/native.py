@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.groups import timeout_of
+from smartmoe.transport import environment
 from smartmoe.transport.interface import Transfer, Transport, TransportError
 from smartmoe.transport.watchdog import Watchdog
 
@@ -43,7 +44,7 @@ def unavailable() -> str | None:
         extension()
     except (ImportError, RuntimeError) as error:
         return str(error)
-    return None
+    return environment.TOO_LATE
 
 
 @functools.cache
@@ -60,29 +61,41 @@ class NativeTransport(Transport):
         self.group, self.device = weakref.ref(group), device  # destroy_process_group must be able to free it
         self.index = torch.cuda.current_device() if device.index is None else device.index
         timeout = timeout_of(group).total_seconds()
-        self.manager = extension().StreamManager(self.index, group.rank(), group.size(), timeout)
-        first_id = self._agree_on_id()
+        self.manager = extension().StreamManager(self.index, timeout)
+        self.rank, self.size = group.rank(), group.size()
+        self.lanes: dict[int, list[int]] = {}  # the ranks of each open lane
+        first_id = self._share_id(0)
         self.watchdog = Watchdog(self.manager, extension().Fault, group, first_id)
         weakref.finalize(self, self.watchdog.close)
-        self.watchdog.call(self.manager.open, 0, first_id)
-        self.lanes = {0}
+        self._open(0, list(range(self.size)), first_id)
 
-    def _agree_on_id(self) -> bytes:
+    def _share_id(self, maker: int) -> bytes:
+        """The id of a new communicator, made by its first rank. The whole group calls this, each with its `maker`."""
         group = self.group()
         if group is None:
             raise TransportError("the process group has been destroyed")
-        ours = extension().unique_id() if group.rank() == 0 else bytes(ID_BYTES)
-        shared = torch.tensor(list(ours), dtype=torch.uint8, device=self.device)
-        dist.broadcast(shared, group=group, group_src=0)
-        return bytes(shared.tolist())
+        ours = extension().unique_id() if self.rank == maker else bytes(ID_BYTES)
+        ids = torch.empty(self.size, ID_BYTES, dtype=torch.uint8, device=self.device)
+        dist.all_gather(list(ids), torch.tensor(list(ours), dtype=torch.uint8, device=self.device), group)
+        return bytes(ids[maker].tolist())
+
+    def _open(self, lane: int, ranks: list[int], unique_id: bytes) -> None:
+        self.watchdog.call(self.manager.open, lane, ranks.index(self.rank), len(ranks), unique_id)
+        self.lanes[lane] = ranks
 
     def current_stream(self) -> int:
         return torch.cuda.current_stream(self.index).cuda_stream
 
     def prepare(self, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0) -> Transfer:
         if lane not in self.lanes:
-            self.watchdog.call(self.manager.open, lane, self._agree_on_id())
-            self.lanes.add(lane)
+            # NCCL gives every pair in a communicator as few channels as its slowest pair: two, if it spans nodes.
+            node = self.nodes.beside(self.rank)
+            self._open(lane, node, self._share_id(node[0]))
+        if len(ranks := self.lanes[lane]) < self.size:
+            rows = sum(receives) + sum(sends)
+            receives, sends = [receives[rank] for rank in ranks], [sends[rank] for rank in ranks]
+            if sum(receives) + sum(sends) != rows:
+                raise ValueError(f"lane {lane} reaches only the ranks of this node, {ranks}")
         return NativeTransfer(self, incoming, receives, sends, lane)
 
     @contextmanager

@@ -24,6 +24,10 @@ class Nodes:
     def __len__(self) -> int:
         return len(self.members)
 
+    def beside(self, rank: int) -> list[int]:
+        """The ranks of the node that holds `rank`, itself included."""
+        return self.members[self.of_rank[rank]].tolist()
+
     @property
     def hierarchical(self) -> bool:
         """Whether there are links both inside and between nodes."""

@@ -59,7 +59,7 @@ static_assert(kNotCapturing == cudaStreamCaptureStatusNone);
 static_assert(kCaptureModeRelaxed == cudaStreamCaptureModeRelaxed);
 static_assert(kNcclInProgress == ncclInProgress);
 static_assert(kNcclUint8 == ncclUint8);
-static_assert(kNcclConfigVersion == NCCL_VERSION(2, 17, 0));
+static_assert(kNcclConfigVersion == NCCL_VERSION(2, 17, 0) && kOldestNccl == NCCL_VERSION(2, 26, 0));
 static_assert(sizeof(UniqueId) == sizeof(ncclUniqueId) && alignof(UniqueId) == alignof(ncclUniqueId));
 
 constexpr ncclConfig_t kTheirs = NCCL_CONFIG_INITIALIZER;

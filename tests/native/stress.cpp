@@ -102,13 +102,13 @@ template <class Disturb>
 void run(Seconds timeout, const std::string& ending, Disturb disturb) {
   stalled = interrupted = false;
   remote_error = 0;
-  StreamManager manager(0, {0, 2}, timeout, [] {
+  StreamManager manager(0, timeout, [] {
     if (interrupted) throw std::logic_error("interrupted");
   });
   std::thread watchdog([&] { manager.watch(); });
   const auto host = [&](int lane) {
     const std::string ended = thrown_by([&] {
-      manager.open(lane, {});
+      manager.open(lane, {0, 2}, {});
       for (size_t turn = 0; !ending.empty() || turn < 300; ++turn) step(manager, lane, 1 + turn * turn % 90000);
     });
     require(ending.empty() ? ended.empty() : ended.find(ending) != std::string::npos, (ending + ": " + ended).c_str());

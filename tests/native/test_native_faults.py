@@ -120,8 +120,10 @@ def test_control_c_ends_a_wait():
 
 def stay_away(gpu):
     group, gpu.patience = hasty_group(TIMEOUT), 0.01
-    if dist.get_rank() == 1:
-        dist.broadcast(torch.empty(128, dtype=torch.uint8), 0, group)
+    if dist.get_rank() == 1:  # it joins the communicator, but never answers on it
+        ids = torch.zeros(3, 128, dtype=torch.uint8)
+        dist.all_gather(list(ids[:2]), ids[2], group)
+        gpu.store.set(f"{bytes(ids[0, :8].tolist()).hex()}/1", "1")
     else:
         with ending(gpu, TransportError, "did not connect .*; no word from rank 1$", after=TIMEOUT):
             open_native(group)

@@ -19,25 +19,25 @@ def lanes_used(gpu, log):
     return {gpu.streams[entry.stream].name[-1] for entry in log if isinstance(entry, Work) and entry.name == "nccl"}
 
 
-def shadows_and_relays(gpu):
+def shadows_and_nodes(gpu, nodes, shadow):
     hot = (0,) * 30 + tuple(range(-1, 12))
-    for nodes, shadow in (None, True), ((0, 1, 1, 1), False), ((0, 0, 1, 1), True):
-        fix_costs(nodes)
-        for kind in "plain", "modules":
-            case = (
-                WatchedCase((40, 60, 50, 40), 12, 1, kind, h=2, among=hot)
-                if shadow
-                else WatchedCase(kind=kind, top_k=4)
-            )
-            case.settings = {"shadow": shadow, "chunks": 2}
-            with gpu.on_stream(gpu.new_stream()), always_hierarchical():
-                layer = case.layer()
-                case.train(layer)
-                with gpu.recording() as log:
-                    case.check(layer)
-            assert lanes_used(gpu, log) == ({"0", "1"} if nodes else {"0"}), case
-            assert ("shadow gradients" in {label.name for label in transfers(log)}) == shadow, case
-            assert len(host_syncs(log)) == 1, case
+    fix_costs(nodes)
+    for kind in "plain", "modules":
+        case = WatchedCase((40, 60, 50, 40), 12, 1, kind, h=2, among=hot) if shadow else WatchedCase(kind=kind, top_k=4)
+        case.settings = {"shadow": shadow, "chunks": 2}
+        with gpu.on_stream(gpu.new_stream()), always_hierarchical():
+            layer = case.layer()
+            case.train(layer)
+            with gpu.recording() as log:
+                case.check(layer)
+        assert lanes_used(gpu, log) == ({"0", "1"} if nodes else {"0"}), case
+        assert ("shadow gradients" in {label.name for label in transfers(log)}) == shadow, case
+        assert len(host_syncs(log)) == 1, case
+
+
+@pytest.mark.parametrize(("nodes", "shadow"), [(None, True), ((0, 1, 1, 1), False), ((0, 0, 1, 1), True)])
+def test_shadows_and_hierarchical_dispatch_equal_the_reference_without_a_race(nodes, shadow):
+    on_fake_gpus(4, shadows_and_nodes, nodes, shadow)
 
 
 def eight_bits(gpu):
@@ -141,7 +141,6 @@ def under_ddp(gpu):
 @pytest.mark.parametrize(
     ("size", "scenario"),
     [
-        (4, shadows_and_relays),
         (3, eight_bits),
         (2, bounded_rows),
         (2, recomputation),

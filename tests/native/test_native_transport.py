@@ -3,6 +3,7 @@
 import os
 import random
 import time
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def test_rows_reach_their_ranks(size, non_blocking):
 
 def own_and_release(gpu):
     threads_before, transport = threads(), open_native()
-    assert [ep_group for name, ep_group in gpu.launches if "c10d" not in name] == [{0, 1}], "a warm-up with every peer"
+    assert [peers for name, peers in gpu.launches if "c10d" not in name] == [{0, 1}], "a warm-up with every peer"
     assert len(gpu.communicators) == 1
     exchange_ranks(transport, lane=1).wait()
     for stream in 2 * [gpu.new_stream(), gpu.new_stream()]:
@@ -63,6 +64,23 @@ def own_and_release(gpu):
 
 def test_a_transport_owns_its_streams_and_releases_them():
     on_fake_gpus(2, own_and_release)
+
+
+def exchange_inside_nodes(gpu, nodes):
+    transport, rank = open_native(nodes=nodes), dist.get_rank()
+    near = [int(node == nodes[rank]) for node in nodes]
+    node = [peer for peer, is_near in enumerate(near) if is_near]
+    transfer = transport.prepare(torch.empty(len(node)), near, near, lane=1)
+    transfer.start(torch.tensor([10.0 * rank + peer for peer in node]))
+    assert transfer.read().tolist() == [10 * peer + rank for peer in node]
+    assert [each.ranks for each in gpu.communicators.values()] == [[0, 1, 2, 3], node]
+    with pytest.raises(ValueError, match="only the ranks of this node"):
+        exchange_ranks(transport, lane=1)
+
+
+@pytest.mark.parametrize("nodes", ["abab", "abbb"])
+def test_the_second_lane_has_a_communicator_of_its_node_only(nodes):
+    on_fake_gpus(4, exchange_inside_nodes, nodes)
 
 
 def misuse_buffers(gpu):
@@ -115,6 +133,21 @@ def capture(gpu):
 
 def test_transfers_can_be_captured_in_a_graph():
     on_fake_gpus(2, capture)
+
+
+def replay_beside_an_eager_rank(gpu, registers=False):
+    gpu.registers_in_graphs |= registers
+    transport = open_native()
+    with gpu.on_stream(gpu.new_stream()):
+        with gpu.capturing() if dist.get_rank() == 0 else nullcontext():
+            arrived = exchange_ranks(transport).wait()
+        assert arrived.tolist() == [0, 1]
+
+
+def test_a_rank_that_replays_a_graph_can_meet_one_that_runs_eagerly():
+    on_fake_gpus(2, replay_beside_an_eager_rank)
+    with pytest.raises(AssertionError, match="only one end .* has registered its buffer"):
+        on_fake_gpus(2, replay_beside_an_eager_rank, registers=True)
 
 
 def cross_communicators(gpu):

@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 
 from smartmoe.transport.native import NativeTransport
+from smartmoe.transport.nodes import Nodes
 
 
 def hasty_group(seconds):
@@ -18,8 +19,11 @@ def hasty_group(seconds):
     return group
 
 
-def open_native(group=None):
-    return NativeTransport(group or dist.group.WORLD, torch.device("cpu"))
+def open_native(group=None, nodes=None):
+    """`nodes` has each rank's node. By default they share one."""
+    transport = NativeTransport(group or dist.group.WORLD, torch.device("cpu"))
+    transport.nodes = Nodes(nodes or [0] * transport.size)
+    return transport
 
 
 def exchange_ranks(transport, lane=0):

@@ -1,4 +1,4 @@
-"""Environment variables that defeat overlap, or slow the link down."""
+"""Environment variables that defeat overlap, slow the link down or let NCCL hang."""
 
 import os
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from smartmoe.cli.doctor.finding import Finding, Level
+from smartmoe.transport.environment import SAFE_VALUES
 
 ON, OFF = ("1", "y", "yes", "t", "true"), ("0", "off")
 BLOCKING_WAIT = "makes the host wait for each of torch.distributed's collectives"
@@ -40,6 +41,6 @@ def settings(device: torch.device) -> Iterator[Finding]:
     if not harms:
         yield Finding("settings", "no variable is set that defeats overlap")
     if device.type == "cuda":
-        value = os.environ.get("NCCL_LAUNCH_ORDER_IMPLICIT", "unset")
-        advice = "at 1, NCCL 2.26 and later keep the kernels of several communicators in one order"
-        yield Finding("settings", f"NCCL_LAUNCH_ORDER_IMPLICIT is {value}; {advice}")
+        for name, safe in SAFE_VALUES.items():
+            if (value := os.environ.get(name, "set in NCCL's configuration file")) != safe:
+                yield Finding("settings", f"{name} is {value}; unless it is {safe}, NCCL can hang", Level.WARNING)

@@ -3,12 +3,15 @@
 import ctypes
 import itertools
 import threading
+from collections import defaultdict
 from contextlib import contextmanager
 from dataclasses import dataclass
 
 from fake.timeline import Access, HostSync, Record, Wait, Work
 
 NOT_READY, NON_BLOCKING, DISABLE_TIMING, GREATEST_PRIORITY, RELAXED = 600, 1, 2, -5, 2
+OWN_GPU = 1  # GPU 0 is another rank's
+WITHOUT_CONTEXT = {"cudaGetDeviceCount", "cudaGetDevice", "cudaSetDevice", "cudaGetErrorString"}
 
 
 def put(address, value, kind=ctypes.c_void_p):
@@ -24,13 +27,20 @@ class StreamFacts:
 class ThreadState(threading.local):
     stream = 0
     spans = ()
-    capture_mode = 0
+
+
+@dataclass
+class RuntimeState:
+    """What the runtime keeps for each thread. Python forgets the locals of a C++ thread between two calls."""
+
+    device: int = 0
+    capture_mode: int = 0
 
 
 class Cuda:
     def __init__(self):
         self.log, self.misuse = [], []
-        self.thread = ThreadState()
+        self.thread, self.runtime_states = ThreadState(), defaultdict(RuntimeState)
         self.handles = itertools.count(1)
         self.streams, self.events, self.allocations = {}, set(), {}
         self.blocks = {}  # of torch's tensors, kept by fake.tensors
@@ -38,6 +48,14 @@ class Cuda:
         self.stuck = set()  # the streams and events behind a transfer that does not end
         self.freed_by_abort = threading.Event()
         self.text = ctypes.create_string_buffer(b"fake error")
+
+    @property
+    def runtime(self):
+        return self.runtime_states[threading.get_native_id()]
+
+    def before_call(self, name):
+        if name.startswith("cuda") and name not in WITHOUT_CONTEXT:
+            self.require(self.runtime.device == OWN_GPU, f"{name} opens a context on GPU {self.runtime.device}")
 
     def require(self, condition, complaint):
         if not condition:
@@ -66,7 +84,7 @@ class Cuda:
         self.log.append(HostSync(source, name, self.thread.spans))
 
     def unsafe_in_capture(self, name):
-        self.require(not self.captured or self.thread.capture_mode == RELAXED, f"{name} spoils the capture")
+        self.require(not self.captured or self.runtime.capture_mode == RELAXED, f"{name} spoils the capture")
 
     @contextmanager
     def capturing(self):
@@ -78,13 +96,14 @@ class Cuda:
             self.captured.clear()
 
     def cudaGetDeviceCount(self, count):
-        put(count, 1, ctypes.c_int)
+        put(count, 2, ctypes.c_int)
 
     def cudaGetDevice(self, device):
-        put(device, 0, ctypes.c_int)
+        put(device, self.runtime.device, ctypes.c_int)
 
     def cudaSetDevice(self, device):
-        self.require(device == 0, f"there is no device {device}")
+        self.require(device == OWN_GPU, f"cudaSetDevice opens a context on GPU {device}")
+        self.runtime.device = device
 
     def cudaGetLastError(self):
         pass
@@ -98,7 +117,7 @@ class Cuda:
 
     def cudaThreadExchangeStreamCaptureMode(self, mode):
         mode = ctypes.c_int.from_address(mode)
-        self.thread.capture_mode, mode.value = mode.value, self.thread.capture_mode
+        self.runtime.capture_mode, mode.value = mode.value, self.runtime.capture_mode
 
     def cudaStreamCreateWithPriority(self, stream, flags, priority):
         self.require(flags == NON_BLOCKING, "a blocking stream takes turns with stream 0")
@@ -141,7 +160,7 @@ class Cuda:
         self.require(event not in self.captured, "a captured event cannot be queried")
         if event in self.stuck:
             return NOT_READY
-        if self.thread.capture_mode != RELAXED:  # what the manager's own threads learn orders nothing for the host
+        if self.runtime.capture_mode != RELAXED:  # what the manager's own threads learn orders nothing for the host
             self.host_sync(event, "read")
 
     def cudaMalloc(self, memory, size, flags=0):

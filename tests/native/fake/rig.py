@@ -14,6 +14,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from torch.utils._python_dispatch import _get_current_dispatch_mode
 
+from fake.cuda import OWN_GPU
 from fake.nccl import Gpu
 from fake.tensors import Watcher, tensors_in
 from fake.timeline import Timeline
@@ -34,6 +35,7 @@ class Rig(Gpu):
 
     def __init__(self):
         super().__init__(dist.get_rank())
+        self.runtime.device = OWN_GPU
         self.watcher = Watcher(self)
         self.handler = Handler(self.handle)
         ctypes.c_void_p.in_dll(ctypes.CDLL(LIBRARY), "handler").value = ctypes.cast(self.handler, ctypes.c_void_p).value
@@ -43,8 +45,8 @@ class Rig(Gpu):
         dist.get_backend_config = lambda group=None: "cpu:nccl"
         warnings.filterwarnings("error", "smartmoe's native transport is unavailable")
         native.libraries = lambda: (LIBRARY, LIBRARY)
-        torch.cuda.current_device = lambda: 0
-        torch.cuda.current_stream = lambda device=None: Stream(self.thread.stream)
+        torch.cuda.current_device = lambda: OWN_GPU
+        torch.cuda.current_stream = self.current_stream
         torch.cuda.ExternalStream = lambda handle, device: Stream(handle)
         torch.cuda.stream = self.on_stream
         ranges._NSIGHT, ranges.labelled, watched._Timed = True, self.in_range, lambda transfer, label: transfer
@@ -55,6 +57,7 @@ class Rig(Gpu):
 
     def handle(self, name, arguments, count):
         try:
+            self.before_call(name.decode())
             return getattr(self, name.decode())(*arguments[:count]) or 0
         except BaseException:
             self.misuse.append(traceback.format_exc())
@@ -75,6 +78,10 @@ class Rig(Gpu):
             return rows
 
         return read
+
+    def current_stream(self, device=None):
+        self.runtime.device = OWN_GPU  # torch has done so on any thread that works with the GPU's tensors
+        return Stream(self.thread.stream)
 
     def new_stream(self):
         return Stream(next(self.handles))
