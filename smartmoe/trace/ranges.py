@@ -6,14 +6,18 @@ With neither attached, a call only checks that, and makes nothing.
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
-import nvtx
 import torch
 import torch.distributed as dist
 
 from smartmoe.trace.labels import DOMAIN, PASSES, PREFIX, spell
 
-_NVTX = nvtx.get_domain(DOMAIN)
-_NSIGHT = nvtx.enabled() and isinstance(_NVTX, nvtx.Domain)  # a tool attaches when the process starts, or never
+try:
+    import nvtx
+except ImportError:  # only Nsight Systems needs it
+    nvtx = None
+
+# A tool attaches when the process starts, or never.
+_NSIGHT = nvtx is not None and nvtx.enabled() and isinstance(nvtx.get_domain(DOMAIN), nvtx.Domain)
 _profiling = torch.autograd._profiler_enabled  # torch has no public way to ask
 _NOTHING = nullcontext()
 
@@ -33,20 +37,22 @@ def span(name: str, **facts: int) -> AbstractContextManager[object]:
 
 @contextmanager
 def labelled(label: str) -> Iterator[None]:
-    with nvtx.annotate(label, domain=DOMAIN), torch.profiler.record_function(PREFIX + label):
+    in_nsight = nvtx.annotate(label, domain=DOMAIN) if _NSIGHT else _NOTHING
+    with in_nsight, torch.profiler.record_function(PREFIX + label):
         yield
 
 
 def open_range(label: str) -> Callable[[], None]:
     """Open a range, and return a function with which any thread can close it."""
-    in_nsight = nvtx.start_range(label, domain=DOMAIN)
+    in_nsight = nvtx.start_range(label, domain=DOMAIN) if _NSIGHT else None
     closed: torch.futures.Future[None] = torch.futures.Future()
     with torch.profiler.record_function(PREFIX + label) as in_profiler:
         # The profiler's state is per thread, and this is torch's one way to carry it to another.
         in_profiler._call_end_callbacks_on_future(closed)
 
     def close() -> None:
-        nvtx.end_range(in_nsight)
+        if _NSIGHT:
+            nvtx.end_range(in_nsight)
         closed.set_result(None)
 
     return close
