@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
 from smartmoe.planner.costs import Costs
+from smartmoe.trace.unobserved import unobserved
 
 SAMPLE = 1024  # tokens kept of each recent training call
 TRACKER = ModuleTracker()
@@ -36,6 +37,7 @@ class History:
         """Start counting the load again."""
         self._counts: Tensor | None = None
 
+    @unobserved()
     def record(self, keys: Tensor, training: bool) -> None:
         if recomputing():
             return

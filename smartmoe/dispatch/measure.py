@@ -12,6 +12,7 @@ from smartmoe.experts.interface import Experts
 from smartmoe.experts.slots import Slots
 from smartmoe.experts.sums import wide
 from smartmoe.planner.costs import FEW_ROWS, Costs, Speed
+from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.link import Link, fastest
 
@@ -66,7 +67,7 @@ def agreed_costs(call: Call, ep_group: ExpertGroup, notes: dict[int, Notes]) -> 
             link, speed = nominal(ep_group.device, size, call.x.dtype)
         else:
             # Timing the backward may use autograd, which the caller's inference mode or checkpoint must not touch.
-            with torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, Tensor.detach):
+            with unobserved(), torch.inference_mode(False), saved_tensors_hooks(Tensor.detach, Tensor.detach):
                 link, speed = ep_group.link, measure_speed(ep_group, call.experts, call.x)
         row_bytes = sum(each.bytes for each in call.formats(backward=False)) / 2
         ep_group.costs[kind] = Costs(link, speed, row_bytes, None, call.experts.defers_weight_grad)

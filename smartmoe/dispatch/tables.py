@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from smartmoe.planner.placement import Placement
+from smartmoe.trace.unobserved import unobserved
 
 # Each lives as long as its placement, since a CUDA graph reads it at every replay.
 _LOCAL: WeakKeyDictionary[Placement, dict[tuple[int, torch.device], Tensor]] = WeakKeyDictionary()
@@ -22,6 +23,7 @@ def local_experts(placement: Placement, rank: int, device: torch.device) -> Tens
     tables = _LOCAL.setdefault(placement, {})
     if (rank, device) not in tables:
         count = int(placement.sizes[rank])
-        table = by_key(np.where(placement.holder == rank, placement.local, count), count, torch.device("cpu"))
-        tables[rank, device] = table.to(device)  # blocks once, and is then safe on any stream
+        with unobserved():
+            table = by_key(np.where(placement.holder == rank, placement.local, count), count, torch.device("cpu"))
+            tables[rank, device] = table.to(device)  # blocks once, and is then safe on any stream
     return tables[rank, device]

@@ -11,7 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
-from torch.utils._python_dispatch import _disable_current_modes
 
 from smartmoe.experts.activations import KNOWN, Activation
 from smartmoe.experts.anatomy import anatomy_of
@@ -21,6 +20,7 @@ from smartmoe.experts.slots import Slots
 from smartmoe.experts.stacked import Stacked
 from smartmoe.experts.stand_ins import StandIns
 from smartmoe.experts.sums import add_rows, empty_sums
+from smartmoe.trace.unobserved import unobserved
 
 Fused = Callable[[Tensor, Tensor], Tensor]
 
@@ -111,7 +111,7 @@ class Differentiated(Experts):
         gpus = [] if x.device.type == "cpu" else [x.device]
         try:
             # A recomputed forward skips this, and must still draw the same random numbers and run the same operators.
-            with _disable_current_modes(), torch.no_grad(), torch.random.fork_rng(gpus, device_type=x.device.type):
+            with unobserved(), torch.no_grad(), torch.random.fork_rng(gpus, device_type=x.device.type):
                 weights = [weight.detach() for weight in self.parameters]
                 with watching_rows(self.stand_ins.parts) as detector:
                     output = self.checked(weights, x[:0], [0] * self.count)

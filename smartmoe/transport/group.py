@@ -18,6 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport import open_transport
 from smartmoe.transport.handshake import (
     HEADER,
@@ -78,6 +79,7 @@ class ExpertGroup:
             by_device[device] = cls(group, device)
         return by_device[device]
 
+    @unobserved()
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size, self.device = group.rank(), group.size(), device
         self.transport = open_transport(group, device)
@@ -103,7 +105,7 @@ class ExpertGroup:
     @cached_property
     def link(self) -> Link:
         """Measured, by all ranks together, when it is first needed."""
-        with self.guarded("the measurement of the link"):
+        with unobserved(), self.guarded("the measurement of the link"):
             return measure_link(self.transport, self.nodes, self.rank, self.device, self.gather)
 
     def identify(self, layer: object, serial: int) -> tuple[int, int]:
@@ -153,6 +155,7 @@ class ExpertGroup:
         row = torch.tensor(values, dtype=dtype, device=self.device)
         return self.send_to_all("counts", row)[0].read().numpy()
 
+    @unobserved()
     def handshake(
         self,
         where: str,

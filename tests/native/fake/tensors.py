@@ -47,6 +47,10 @@ class Watcher(TorchDispatchMode):
     def _should_skip_dynamo(cls):  # spares every rank the import of torch._dynamo
         return False
 
+    @classmethod
+    def is_infra_mode(cls):  # so that it also sees what a layer hides from a user's modes
+        return True
+
     def block(self, tensor):
         storage = tensor.untyped_storage()
         block = self.gpu.blocks.get(id(storage))
