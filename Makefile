@@ -17,6 +17,7 @@ lint: $(VENV)/smartmoe-dev-installed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	$(BIN)/clang-format --dry-run -Werror $(CPP)
 
 $(BIN)/python:
