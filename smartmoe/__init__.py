@@ -6,11 +6,11 @@ from typing import Any
 from smartmoe import gates
 from smartmoe.distributed import DistributedGroupedDataParallel
 from smartmoe.experts.activations import Pure
+from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.layers import FMoE
 from smartmoe.layers.balance import balance_loss, load_statistics
 from smartmoe.layers.serving import serving
-from smartmoe.linear import FMoELinear
 from smartmoe.parallel import patches
 from smartmoe.parallel.clipping import clip_grad_norm_
 from smartmoe.parallel.fsdp import shard_experts

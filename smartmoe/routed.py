@@ -16,10 +16,10 @@ from smartmoe.dispatch.history import History
 from smartmoe.dispatch.same_tokens import run_on_same_tokens
 from smartmoe.dispatch.settings import Settings
 from smartmoe.experts.binding import bind
+from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.modules import Fused
 from smartmoe.experts.sums import wide
 from smartmoe.groups import GroupRef
-from smartmoe.linear import FMoELinear
 from smartmoe.planner.placement import Placement
 from smartmoe.trace.ranges import span
 from smartmoe.transport.group import ExpertGroup

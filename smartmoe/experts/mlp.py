@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from smartmoe.experts.activations import Function, activate
-from smartmoe.linear import FMoELinear
+from smartmoe.experts.linear import FMoELinear
 
 
 class StackedMLP(nn.Module):
