@@ -35,7 +35,7 @@ Stream Device::create_stream(Priority priority, const std::string& name) {
   return stream;
 }
 
-void Device::adopt_thread() const {
+void Device::bind_thread() const {
   // This comes first, since any other call would open a context on GPU 0. If it fails, so does the thread's next call.
   api.cudaSetDevice(index);
   // In the default mode, a query or a free on this thread would spoil a graph that another thread is capturing.

@@ -28,8 +28,8 @@ class Device {
   // A stream that does not synchronise with stream 0. The device must be current.
   static Stream create_stream(Priority priority, const std::string& name);
 
-  // For the first line of one of our own threads.
-  void adopt_thread() const;
+  // Binds one of our own threads to this GPU. It must be the first thing that the thread does.
+  void bind_thread() const;
 
   const int index;
 

@@ -29,7 +29,7 @@ Lane::Lane(Device& device, Group group, int number)
       stream_(Device::create_stream(Priority::kHigh, "smartmoe NCCL lane " + std::to_string(number)),
               api.cudaStreamDestroy),
       progress_(device, stream_.get()),
-      greetings_(device_memory(2 * group.size)) {}
+      warm_up_(device_memory(2 * group.size)) {}
 
 Lane::~Lane() {
   abort();  // a connection that came about after we had given up on it
@@ -49,7 +49,7 @@ void Lane::connect(const UniqueId& id) {
   communicator_ = joined;
   await_queued();
   const std::vector<size_t> one_each(group_.size, 1);
-  launch({greetings_.get(), one_each, greetings_.get() + group_.size, one_each, 1});
+  launch({warm_up_.get(), one_each, warm_up_.get() + group_.size, one_each, 1});
   CUDA_CALL(cudaStreamSynchronize, stream_.get());
 }
 
@@ -66,7 +66,7 @@ std::unique_ptr<Event> Lane::start(const Exchange& exchange, Stream caller) {
 }
 
 void Lane::launch(const Exchange& exchange) {
-  const Communicator peers = communicator();
+  const Communicator comm = communicator();
   const char* outgoing = exchange.outgoing;
   char* incoming = exchange.incoming;
   NCCL_CALL(ncclGroupStart);
@@ -74,8 +74,8 @@ void Lane::launch(const Exchange& exchange) {
     // NCCL does not drop an empty message, so both sides leave it out. A failure here comes back from ncclGroupEnd.
     const size_t sent = exchange.sends[peer] * exchange.row_bytes;
     const size_t received = exchange.receives[peer] * exchange.row_bytes;
-    if (sent) api.ncclSend(outgoing, sent, kNcclUint8, peer, peers, stream_.get());
-    if (received) api.ncclRecv(incoming, received, kNcclUint8, peer, peers, stream_.get());
+    if (sent) api.ncclSend(outgoing, sent, kNcclUint8, peer, comm, stream_.get());
+    if (received) api.ncclRecv(incoming, received, kNcclUint8, peer, comm, stream_.get());
     outgoing += sent;
     incoming += received;
   }

@@ -59,7 +59,7 @@ class Lane {
   const Group group_;
   const std::unique_ptr<CUstream_st, int (*)(Stream)> stream_;
   Progress progress_;
-  Memory greetings_;
+  Memory warm_up_;
   std::vector<Memory> staging_;  // pinned; the last is the largest, and freeing the others would block
   size_t staging_bytes_ = 0;
 

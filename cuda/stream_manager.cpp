@@ -23,7 +23,7 @@ std::shared_future<void> detached(const Device& device, Call call) {
   std::packaged_task<void()> task(std::move(call));
   std::shared_future<void> finished = task.get_future();
   std::thread([&device, task = std::move(task)]() mutable {
-    device.adopt_thread();
+    device.bind_thread();
     task();
   }).detach();
   return finished;
@@ -38,7 +38,7 @@ StreamManager::~StreamManager() { abort("the transport was dropped"); }
 
 // A call that throws leaves this rank out of step with its peers, whatever the cause, so it ends the transport.
 template <class Call>
-auto StreamManager::guarded(Call call) {
+auto StreamManager::or_abort(Call call) {
   try {
     OnDevice scope(device_);
     return call();
@@ -53,7 +53,7 @@ auto StreamManager::guarded(Call call) {
 }
 
 void StreamManager::open(int number, Group group, const UniqueId& id) {
-  guarded([&] {
+  or_abort([&] {
     throw_if_failed();
     auto lane = std::make_shared<Lane>(device_, group, number);
     {
@@ -72,18 +72,18 @@ void StreamManager::open(int number, Group group, const UniqueId& id) {
 }
 
 std::unique_ptr<Event> StreamManager::start(int lane, const Exchange& exchange, Stream caller) {
-  return guarded([&] { return opened(lane)->start(exchange, caller); });
+  return or_abort([&] { return opened(lane)->start(exchange, caller); });
 }
 
 void StreamManager::wait(const Event& done, Stream caller) {
-  guarded([&] {
+  or_abort([&] {
     done.precede(caller);  // even after a fault: the buffers are about to be freed
     throw_if_failed();
   });
 }
 
 void StreamManager::read(int lane, const char* source, char* destination, size_t bytes) {
-  guarded([&] { opened(lane)->read(source, destination, bytes, [this](const auto& done) { await(done); }); });
+  or_abort([&] { opened(lane)->read(source, destination, bytes, [this](const auto& done) { await(done); }); });
 }
 
 void StreamManager::await(const std::function<bool()>& done) {
@@ -103,7 +103,7 @@ void StreamManager::await(const std::function<bool()>& done) {
 }
 
 std::optional<std::string> StreamManager::watch() {
-  device_.adopt_thread();
+  device_.bind_thread();
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, kWatchPeriod, [&] { return closed_ || fault_; })) {
     lock.unlock();
@@ -131,7 +131,7 @@ void StreamManager::abort(const std::string& reason) {
 
 void StreamManager::close() {
   if (std::lock_guard lock(mutex_); heard_ || closed_) return;
-  guarded([&] { await([&] { return !any_busy(); }); });
+  or_abort([&] { await([&] { return !any_busy(); }); });
   {
     std::lock_guard lock(mutex_);
     closed_ = true;

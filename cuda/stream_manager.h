@@ -39,7 +39,7 @@ class StreamManager {
 
  private:
   template <class Call>
-  auto guarded(Call call);
+  auto or_abort(Call call);
   void await(const std::function<bool()>& done);
   void throw_if_failed();
   void fail(const std::string& reason);

@@ -22,7 +22,7 @@ def attempt(what: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> A
         raise TransportError(f"{what} failed: {error}") from error
 
 
-class Postman:
+class PostingThread:
     """Posts gloo's messages from a thread of its own, while the caller waits.
 
     Posting holds a lock for which gloo's network thread spins. Where the two share a core, that thread pre-empts one
@@ -52,13 +52,13 @@ class PointToPoint(Transfer):
     def __init__(
         self,
         group: dist.ProcessGroup,
-        postman: Postman,
+        poster: PostingThread,
         tag: int,
         incoming: Tensor,
         receives: Sequence[int],
         sends: Sequence[int],
     ) -> None:
-        self.group, self.postman, self.tag, self.incoming, self.sends = group, postman, tag, incoming, sends
+        self.group, self.poster, self.tag, self.incoming, self.sends = group, poster, tag, incoming, sends
         self.rank, self.works = group.rank(), list[tuple[str, dist.Work]]()
         self.own = self._queue("receiving from", group.recv, incoming, receives)
 
@@ -71,13 +71,13 @@ class PointToPoint(Transfer):
             works.append((what, attempt(what, call, [parts[peer]], peer, tag)))
 
         peers = [*range(self.rank + 1, len(parts)), *range(self.rank)]  # each rank begins with another peer
-        self.postman.pending += [partial(post, peer) for peer in peers if parts[peer].numel()]
+        self.poster.pending += [partial(post, peer) for peer in peers if parts[peer].numel()]
         return parts[self.rank]
 
     def start(self, outgoing: Tensor) -> None:
         own = self._queue("sending to", self.group.send, outgoing, self.sends)
-        if self.postman.pending:
-            self.postman.flush()
+        if self.poster.pending:
+            self.poster.flush()
         if own.numel():
             self.own.copy_(own)
 
@@ -112,17 +112,17 @@ class C10dTransport(Transport):
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = weakref.ref(group)  # destroy_process_group must be able to free it
-        self.serials, self.postman = count(), Postman()
+        self.serials, self.poster = count(), PostingThread()
 
     def prepare(self, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0) -> Transfer:
         group = self.group()
         if group is None:
             raise TransportError("the process group has been destroyed or aborted")
         if incoming.is_cpu:
-            return PointToPoint(group, self.postman, FIRST_TAG + next(self.serials) % TAGS, incoming, receives, sends)
+            return PointToPoint(group, self.poster, FIRST_TAG + next(self.serials) % TAGS, incoming, receives, sends)
         return Collective(group, incoming, receives, sends)
 
     def abort(self) -> None:
         """The group is the program's, so it stays; its own timeout ends the peers' waits."""
-        self.postman.pending.clear()
+        self.poster.pending.clear()
         self.group = lambda: None  # type: ignore[assignment]

@@ -14,11 +14,11 @@ class Nodes:
         self.members = [np.flatnonzero(self.of_rank == node) for node in range(len(numbers))]
         self.sizes = np.bincount(self.of_rank)
         self.membership = (self.of_rank[:, None] == np.arange(len(numbers))).astype(float)  # [W, nodes]
-        seat = np.empty_like(self.of_rank)
+        local_rank = np.empty_like(self.of_rank)
         for members in self.members:
-            seat[members] = np.arange(len(members))
+            local_rank[members] = np.arange(len(members))
         # [W, nodes] the rank through which each sender reaches each node; for its own node that is itself
-        self.gateway = np.stack([members[seat % len(members)] for members in self.members], axis=1)
+        self.gateway = np.stack([members[local_rank % len(members)] for members in self.members], axis=1)
         self.near_pairs = np.nonzero(self.of_rank[:, None] == self.of_rank)  # senders and receivers in one node
 
     def __len__(self) -> int:

@@ -14,13 +14,13 @@ import torch.distributed as dist
 
 from smartmoe.transport.interface import TransportError
 
-ROLL_CALL_SECONDS = 1.5
+REPORT_SECONDS = 1.5
 
 
 class Watchdog:
     def __init__(self, manager: Any, fault: type[Exception], group: dist.ProcessGroup, communicator: bytes) -> None:
         self.manager, self.fault = manager, fault
-        self.roll_call = RollCall(group, hashlib.sha256(communicator).hexdigest())
+        self.silent_ranks = SilentRanks(group, hashlib.sha256(communicator).hexdigest())
         self.callers: set[int | None] = set()
         self.process = os.getpid()
         self.thread = threading.Thread(target=self._watch, name="smartmoe watchdog", daemon=True)
@@ -32,7 +32,7 @@ class Watchdog:
         try:
             return method(*arguments)
         except self.fault as fault:
-            raise TransportError(self.roll_call.explain(str(fault))) from None
+            raise TransportError(self.silent_ranks.explain(str(fault))) from None
 
     def close(self) -> None:
         if os.getpid() != self.process:  # a forked child has neither the GPU nor the thread
@@ -51,7 +51,7 @@ class Watchdog:
         unheard = self.manager.watch()
         if unheard is None:
             return
-        explain = self.roll_call.explain
+        explain = self.silent_ranks.explain
 
         class Interrupted(TransportError):
             def __init__(self) -> None:  # only a class can be planted
@@ -65,27 +65,27 @@ class Watchdog:
         self.manager.abort(unheard)
 
 
-class RollCall:
+class SilentRanks:
     """NCCL cannot say whom a transfer waits for. The ranks that wait report to the group's store; the others are it."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
         self.store = dist.PrefixStore(f"smartmoe/{name}", group.get_group_store())
         self.rank = group.rank()
         self.silent = [rank for rank in range(group.size()) if rank != self.rank]
-        self.called = self.reached_store = False
+        self.reported = self.reached_store = False
 
     def explain(self, fault: str) -> str:
-        if not self.called:
-            self.called = True
-            thread = threading.Thread(target=self._call, daemon=True)  # the store may live in the rank that stalled
+        if not self.reported:
+            self.reported = True
+            thread = threading.Thread(target=self._report, daemon=True)  # the store may live in the rank that stalled
             thread.start()
-            thread.join(ROLL_CALL_SECONDS)
+            thread.join(REPORT_SECONDS)
         if not (self.reached_store and self.silent):
             return fault
         return f"{fault}; no word from rank {', '.join(map(str, self.silent))}"
 
-    def _call(self) -> None:
-        deadline = time.monotonic() + ROLL_CALL_SECONDS
+    def _report(self) -> None:
+        deadline = time.monotonic() + REPORT_SECONDS
         with suppress(RuntimeError):  # the store is gone too
             self.store.set(str(self.rank), "")
             while self.silent and time.monotonic() < deadline:

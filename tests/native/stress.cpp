@@ -60,13 +60,13 @@ void stub_nccl() {
     while (hanging_in_connect) std::this_thread::sleep_for(1ms);
     return *out = new ncclComm, ++live_communicators, 0;
   };
-  api.ncclCommAbort = api.ncclCommDestroy = [](Communicator peers) { return delete peers, --live_communicators, 0; };
-  api.ncclCommGetAsyncError = [](Communicator peers, int* state) { return ++peers->calls, *state = remote_error, 0; };
-  api.ncclSend = [](const void* from, size_t, int, int, Communicator peers, Stream) {
-    return ++peers->calls, sent = from, 0;
+  api.ncclCommAbort = api.ncclCommDestroy = [](Communicator comm) { return delete comm, --live_communicators, 0; };
+  api.ncclCommGetAsyncError = [](Communicator comm, int* state) { return ++comm->calls, *state = remote_error, 0; };
+  api.ncclSend = [](const void* from, size_t, int, int, Communicator comm, Stream) {
+    return ++comm->calls, sent = from, 0;
   };
-  api.ncclRecv = [](void* to, size_t bytes, int, int, Communicator peers, Stream) {
-    return ++peers->calls, std::memcpy(to, sent, bytes), 0;
+  api.ncclRecv = [](void* to, size_t bytes, int, int, Communicator comm, Stream) {
+    return ++comm->calls, std::memcpy(to, sent, bytes), 0;
   };
 }
 

@@ -29,7 +29,7 @@ STALLED = "did not finish within the group's timeout; no word from rank 1$"
 
 @contextmanager
 def ending(gpu, error, match=None, after=0.0):
-    watchdog.ROLL_CALL_SECONDS, began = 0.5 * PATIENCE, time.monotonic()
+    watchdog.REPORT_SECONDS, began = 0.5 * PATIENCE, time.monotonic()
     with pytest.raises(error, match=match):
         yield
     assert after <= time.monotonic() - began < after + 4 * PATIENCE

@@ -15,7 +15,7 @@ REPEATS = 3  # the first may have to connect
 ODDLY_SLOW = 4  # times the median of the pairs of its kind
 
 
-def _peers(device: torch.device) -> ExpertGroup:
+def _default_group(device: torch.device) -> ExpertGroup:
     assert dist.group.WORLD is not None
     return ExpertGroup.of(dist.group.WORLD, device)
 
@@ -45,7 +45,7 @@ def _shift(ep_group: ExpertGroup, step: int) -> tuple[float, bool]:
 
 
 def pairs(device: torch.device) -> Iterator[Finding]:
-    ep_group = _peers(device)
+    ep_group = _default_group(device)
     seconds, broken = [0.0] * ep_group.size, []
     for step in range(1, ep_group.size):
         source = (ep_group.rank - step) % ep_group.size
@@ -72,7 +72,7 @@ def odd_pairs(rates: np.ndarray, nodes: np.ndarray) -> Iterator[Finding]:
 
 
 def link(device: torch.device) -> Iterator[Finding]:
-    ep_group = _peers(device)
+    ep_group = _default_group(device)
     measured = ep_group.link
     near = f" between nodes, {_rate(measured.near_bandwidth)} inside one" if ep_group.nodes.hierarchical else ""
     text = f"{measured.latency * 1e6:.0f} us of latency; while all send, each rank gets {_rate(measured.bandwidth)}"
