@@ -182,7 +182,7 @@ def predicted_seconds(ours: Contender, shape: Shape, mbit: float | None) -> floa
         link = replace(link, bandwidth=TCP_PAYLOAD * mbit * 1e6 / 8 / per_node)
     sizes = shape.tokens, shape.d_model, shape.d_hidden, shape.local_experts * size, shape.top_k
     work = Workload(*sizes, False, ours.batches[0].dtype, shape.pull, ours.training, layer.settings.wire_bits)
-    return simulate(work, size, per_node, link, speed).smartmoe
+    return simulate(work, size, per_node, link, speed, costs.overheads).smartmoe
 
 
 def show(title: str, results: dict[str, dict[str, float]]) -> None:

@@ -7,6 +7,7 @@ import timeit
 from smartmoe.planner.choice import choose
 from smartmoe.planner.costs import Costs, Speed
 from smartmoe.planner.counts import TokenCounts
+from smartmoe.planner.overheads import gpu_overheads
 from smartmoe.planner.placement import Placement
 from smartmoe.planner.plan import make_plan
 from smartmoe.planner.simulate import Workload, count_table
@@ -18,7 +19,7 @@ def milliseconds(ranks: int, experts: int, skew: float) -> float:
     work = Workload(8192, 4096, 1024, experts, 8, gated=True, skew=skew)
     placement, nodes = Placement.contiguous(experts, ranks), Nodes([rank // 8 for rank in range(ranks)])
     table, slices = count_table([work.route(rank) for rank in range(ranks)], work.tokens, placement, nodes)
-    costs = Costs(Link(2e-5, 5e10, 3e11), Speed(1e-5, 5e-8), 2 * work.d_model, work.expert_bytes)
+    costs = Costs(Link(2e-5, 5e10, 3e11), Speed(1e-5, 5e-8), 2 * work.d_model, work.expert_bytes, True, gpu_overheads())
 
     def plan() -> None:
         token_counts = TokenCounts(table, placement, nodes, slices)

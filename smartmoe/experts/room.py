@@ -19,6 +19,11 @@ def all_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
+def exchange_sms(sms: int) -> int:
+    """How many of a GPU's SMs are left to the exchange. A small GPU may have no more than 16."""
+    return min(EXCHANGE_SMS, sms // 4)
+
+
 def reserved_sms() -> int:
     return torch._C._get_sm_carveout_experimental() or 0
 
@@ -29,7 +34,7 @@ def room_for_exchange(device: torch.device) -> Iterator[None]:
     if device.type != "cuda" or torch.version.hip:
         yield
         return
-    room = min(EXCHANGE_SMS, all_sms(device) // 4)  # a small GPU may have no more than 16
+    room = exchange_sms(all_sms(device))
     with _LOCK:
         _found.append(torch._C._get_sm_carveout_experimental())
         torch._C._set_sm_carveout_experimental(max(reserved_sms(), room))

@@ -11,7 +11,7 @@ EVEN_ENOUGH = 1.02  # the busiest rank's load over the mean
 
 
 def swap_while_it_helps(holder: np.ndarray, gains: Callable[[np.ndarray], np.ndarray]) -> np.ndarray:
-    """`gains(holder)[i, j]` is the gain from swapping experts i and j."""
+    """`holder` has each expert's rank, and `gains(holder)[i, j]` is the gain from swapping experts i and j."""
     holder = holder.copy()
     for _ in range(2 * len(holder)):
         table = gains(holder)
@@ -23,7 +23,10 @@ def swap_while_it_helps(holder: np.ndarray, gains: Callable[[np.ndarray], np.nda
 
 
 def closeness_gains(together: np.ndarray, site: np.ndarray) -> np.ndarray:
-    """How many more pairs of one token's choices would share a site."""
+    """How many more pairs of one token's choices would share a site, which is a node or a rank.
+
+    `together [E, E]` counts the tokens that chose both of two experts.
+    """
     pull = (together @ (site[:, None] == np.arange(site.max() + 1)))[:, site]  # of expert i towards j's site
     moving = pull - pull.diagonal()[:, None]
     return (moving + moving.T - 2 * together) * (site[:, None] != site)

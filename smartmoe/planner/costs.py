@@ -1,20 +1,23 @@
-"""The cost model: how long a step takes, given the speeds that the ranks agreed on. Times are in seconds."""
+"""The cost model: how long a step takes from the moment that its plan is made. Times are in seconds.
+
+A pass lasts as long as the slower of the device, which computes and waits for the link, and the host, which queues the
+device's work ahead of it. Forward also starts with an idle device, as the host has just waited for the token counts.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from smartmoe.planner.overheads import BATCH_LAUNCHES, Overheads
 from smartmoe.transport.link import Link
 
-BATCH_OVERHEAD = 300e-6  # the host's time to pack, send, sort and launch one more batch
-COUNTING_OVERHEAD = 400e-6  # and to count and plan
 FEW_ROWS = 32
-CROWDING = 0.15  # of the time in which both run is lost, as the exchange takes SMs or the network stack a core
 JITTER = 0.25  # of a chunk's time is added on the wire, since ranks and links never quite keep time
+SORT_LAUNCHES, SEND_LAUNCHES = 1, 2  # to sort a call's rows by rank, and to gather and send one chunk of them
 
 
 @dataclass(frozen=True)
 class Speed:
-    """An expert's forward takes `per_visit` for each batch that it has rows in, and `per_slot` for each of those.
+    """An expert's forward takes `per_visit`, to read its weights, in each batch that it has rows in, and `per_slot`.
 
     Libraries multiply fewer than `FEW_ROWS` in another way, which takes `single` for one row.
     """
@@ -32,11 +35,14 @@ class Speed:
 
 @dataclass(frozen=True)
 class Costs:
+    """The figures that all ranks have agreed on."""
+
     link: Link
     speed: Speed
     row_bytes: float  # of one row on the wire
     expert_bytes: float | None  # None where experts cannot be shadowed
-    defers_weight_grad: bool = True
+    defers_weight_grad: bool = True  # whether weight gradients are computed once, over all batches
+    overheads: Overheads = Overheads()
 
     def batch(self, slots: float, experts: float) -> float:
         """The forward time of `slots` slots spread evenly over `experts` experts."""
@@ -45,60 +51,96 @@ class Costs:
         visited = experts * (1 - (1 - 1 / experts) ** slots) if experts > 1 else 1
         return visited * self.speed.visit(slots / visited)
 
+    def overlapped_batch(self, slots: float, experts: float) -> float:
+        """The same in a chunked pass, which leaves part of the device to the transfers."""
+        return self.batch(slots, experts) / (1 - self.overheads.reserved)
+
 
 class Demand(NamedTuple):
     """What one way of serving a call asks of the busiest link and the busiest rank."""
 
-    wire: float  # time of all rows, one way, on the slower hop
-    other_hop: float  # and on the faster one, if they are relayed inside nodes
-    loan: float  # time of the shadows' weights, one way
+    wire: float  # the time of all rows, one way, on the slower hop
+    other_hop: float  # and on the faster one, which only hierarchical dispatch has
+    weights: float  # the time of the shadows' weights, one way
     own: float  # slots of the rank's own tokens on its own experts
-    guests: float  # slots of other ranks' tokens
-    shadows: float  # slots of its own tokens on borrowed experts
+    remote: float  # slots of other ranks' tokens
+    shadowed: float  # slots of its own tokens on borrowed experts
     experts: int
     borrowed: int
 
 
+def merged_time(costs: Costs, demand: Demand, training: bool) -> float:
+    """One batch for all rows, which hides nothing but has the whole device."""
+    overheads, work = costs.overheads, costs.batch(demand.own + demand.remote, demand.experts)
+    idle = (SORT_LAUNCHES + SEND_LAUNCHES) * overheads.launch
+    host = overheads.host_time(batches=1, transfers=2, experts=demand.experts)
+    device = 2 * (demand.wire + costs.link.latency) + work + overheads.per_pass
+    forward = max(idle + device, host)
+    return forward + max(device + (costs.speed.backward - 1) * work, host) if training else forward
+
+
 def lead_time(costs: Costs, demand: Demand, chunks: int) -> float:
     """How long the rank must be kept busy at the start, so that it never waits for a chunk afterwards."""
-    hop = demand.wire / chunks
-    batch = costs.batch(demand.guests / chunks, demand.experts)
-    return costs.link.latency + demand.loan + demand.other_hop / chunks + max(hop, chunks * hop - (chunks - 1) * batch)
+    hop, batch = demand.wire / chunks, costs.overlapped_batch(demand.remote / chunks, demand.experts)
+    ahead = costs.link.latency + demand.weights + demand.other_hop / chunks
+    return ahead + max(hop, chunks * hop - (chunks - 1) * batch)
+
+
+def worth_a_batch(costs: Costs, seconds: float) -> bool:
+    """Whether so much work on own tokens should become a second batch, which runs while the last chunks return."""
+    overheads = costs.overheads
+    return seconds > 2 * (costs.speed.per_visit + overheads.per_batch + BATCH_LAUNCHES * overheads.launch)
 
 
 def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) -> float:
     """Own tokens, then each chunk as it arrives, then whatever needs no wire while the last chunks return."""
-    hop, delay = demand.wire / chunks, costs.link.latency  # a chunk occupies the link for one, and arrives after both
+    overheads, latency = costs.overheads, costs.link.latency
+    hop, delay = demand.wire / chunks, latency  # a chunk occupies the link for `hop`, and arrives `delay` later
     if demand.other_hop:
-        delay += demand.other_hop / chunks + costs.link.latency + BATCH_OVERHEAD * chunks / 2
-    batch = costs.batch(demand.guests / chunks, demand.experts)
-    own, shadows = costs.batch(demand.own, demand.experts), costs.batch(demand.shadows, demand.borrowed)
+        delay += demand.other_hop / chunks + latency + overheads.per_batch * chunks / 2
+    batch = costs.overlapped_batch(demand.remote / chunks, demand.experts)
+    own = costs.overlapped_batch(demand.own, demand.experts)
+    shadows = costs.overlapped_batch(demand.shadowed, demand.borrowed)
     lead = min(own, lead_time(costs, demand, chunks))
+    # Lending an expert copies its weights about as often as three visits read them.
+    copies = demand.borrowed and overheads.per_batch + 3 * demand.borrowed * costs.speed.per_visit
+    host = pipelined_host_time(overheads, demand, chunks, own_batches=1 + worth_a_batch(costs, own - lead))
 
     def one_pass(before: float, between: float, lead: float, batch: float, rest: float) -> float:
-        """`before` and `between` are other uses of the link: ahead of the dispatches, and ahead of the combines."""
-        batch += BATCH_OVERHEAD
-        sent = before + chunks * hop
-        first = max(lead, before + hop + delay) + batch
-        last = max(first + (chunks - 1) * batch, sent + delay + batch)
-        returned = delay + max(max(sent + between, first) + chunks * hop, last + hop)
-        crowded = CROWDING * min(2 * demand.wire + before + between, lead + chunks * batch + rest)
-        return max(returned + JITTER * hop, last + rest + crowded)
+        """The device computes `lead`, a `batch` for each chunk, and the `rest`.
 
-    # Lending an expert copies its weights about as often as three visits read them.
-    copies = demand.borrowed and BATCH_OVERHEAD + 3 * demand.borrowed * costs.speed.per_visit
-    forward = BATCH_OVERHEAD + copies + one_pass(demand.loan, 0, lead, batch, own - lead + shadows)
+        The link carries something else for `before`, then the dispatches, something else for `between`, and then the
+        combines.
+        """
+        batch += overheads.per_batch
+        sent = before + chunks * hop
+        first_done = max(lead, before + hop + delay) + batch
+        last_done = max(first_done + (chunks - 1) * batch, sent + delay + batch)
+        returned = delay + max(max(sent + between, first_done) + chunks * hop, last_done + hop)
+        lost = overheads.contention * min(2 * demand.wire + before + between, lead + chunks * batch + rest)
+        return overheads.per_pass + copies + max(returned + JITTER * hop, last_done + rest + lost)
+
+    # The link idles until the host has queued the first dispatch, and the experts until it has queued them all.
+    idle = (SORT_LAUNCHES + SEND_LAUNCHES) * overheads.launch
+    queueing = (chunks - 1) * SEND_LAUNCHES * overheads.launch
+    forward = max(idle + one_pass(demand.weights, 0, queueing + lead, batch, own - lead + shadows), host)
     if not training:
         return forward
+
+    # In units of the forward's time: all of backward, the weight gradients that wait until the end, and the remainder.
     whole = costs.speed.backward
     later = whole / 2 * costs.defers_weight_grad
-    now, deferred = whole - later, later * costs.batch(demand.own + demand.guests, demand.experts)
-    backward = one_pass(0, demand.loan, whole * shadows + now * lead, now * batch, now * (own - lead) + deferred)
-    return forward + BATCH_OVERHEAD + copies + max(backward, whole * shadows + demand.loan)
+    now, deferred = whole - later, later * costs.overlapped_batch(demand.own + demand.remote, demand.experts)
+    backward = one_pass(0, demand.weights, whole * shadows + now * lead, now * batch, now * (own - lead) + deferred)
+    shadows_repaid = overheads.per_pass + copies + whole * shadows + demand.weights
+    return forward + max(backward, shadows_repaid, host)
 
 
-def merged_time(costs: Costs, demand: Demand, training: bool) -> float:
-    """One batch for all rows, which hides nothing."""
-    work = costs.batch(demand.own + demand.guests, demand.experts)
-    one_pass = 2 * (demand.wire + costs.link.latency) + work + BATCH_OVERHEAD
-    return 2 * one_pass + (costs.speed.backward - 1) * work if training else one_pass
+def pipelined_host_time(overheads: Overheads, demand: Demand, chunks: int, own_batches: int) -> float:
+    """Passing a chunk on inside the node, and lending weights, each take about as many launches as a batch."""
+    hops, lends = 1 + bool(demand.other_hop), bool(demand.borrowed)
+    return overheads.host_time(
+        batches=own_batches + hops * chunks + 2 * lends,
+        transfers=2 * hops * chunks + lends,
+        experts=(1 + chunks) * demand.experts + demand.borrowed,
+    )

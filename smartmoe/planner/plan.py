@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smartmoe.planner.choice import Choice
-from smartmoe.planner.costs import BATCH_OVERHEAD, Costs, lead_time
+from smartmoe.planner.costs import Costs, lead_time, worth_a_batch
 from smartmoe.planner.counts import TokenCounts, per_chunk
 
 
@@ -18,7 +18,7 @@ class Hop(NamedTuple):
 
 
 class Chunk(NamedTuple):
-    hops: list[Hop]
+    hops: list[Hop]  # one, or with hierarchical dispatch one between the nodes and one inside them
     counts: list[int]  # slots for each local expert
 
 
@@ -45,8 +45,8 @@ class Plan:
     def relay_order(self) -> list[int]:
         """Which chunk takes its next step, between the dispatches' start and the combines' end.
 
-        Each has one step (experts) or three (relay, experts, relay back). Skewing them lets a chunk's relay travel
-        while its neighbour is computed.
+        Each has one step, its experts. With hierarchical dispatch it has three: on inside the node, its experts, and
+        back. Staggering them lets one chunk travel inside the node while its neighbour is computed.
         """
         steps, count = 2 * len(self.next_ranks) - 1, len(self.chunks)
         return [tick - step for tick in range(count + steps) for step in range(steps) if 0 <= tick - step < count]
@@ -72,10 +72,9 @@ def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int
     if choice.merged:
         return Plan(chunks, next_ranks, merged=True)
     own = token_counts.loads[rank, -1, mine].tolist()
-    demand = choice.demand._replace(guests=float(counts.sum()), experts=len(mine))
-    needed, available = lead_time(costs, demand, choice.chunks), costs.batch(sum(own), len(mine))
-    worth_a_batch = available - needed > 2 * (costs.speed.per_visit + BATCH_OVERHEAD)
-    lead = round(sum(own) * needed / available) if worth_a_batch else None
+    demand = choice.demand._replace(remote=float(counts.sum()), experts=len(mine))
+    needed, available = lead_time(costs, demand, choice.chunks), costs.overlapped_batch(sum(own), len(mine))
+    lead = round(sum(own) * needed / available) if worth_a_batch(costs, available - needed) else None
     return Plan(chunks, next_ranks, False, own, lead, loan)
 
 
@@ -83,6 +82,7 @@ Hops = tuple[list[tuple[np.ndarray, np.ndarray]], list[np.ndarray]]  # sends and
 
 
 def direct_hops(token_counts: TokenCounts, choice: Choice, ends: np.ndarray, rank: int) -> Hops:
+    """Straight to the ranks that hold the experts. `ends` has each chunk's last slice of the token counts."""
     everyone, me = np.arange(token_counts.placement.world_size), np.array([rank])
     sends = token_counts.to_ranks.left(me, everyone, ends, choice.kept)[0]
     receives = token_counts.to_ranks.left(everyone, me, ends, choice.kept)[:, :, 0].T
@@ -96,22 +96,23 @@ def hierarchical_hops(token_counts: TokenCounts, choice: Choice, ends: np.ndarra
     nodes, holder, ranks = token_counts.nodes, token_counts.placement.holder, token_counts.placement.world_size
     assert token_counts.to_nodes is not None
     everyone, me, node = np.arange(ranks), np.array([rank]), nodes.of_rank[rank]
-    mates, gateways = nodes.members[node], nodes.gateway[:, node]
-    clients = np.flatnonzero(gateways == rank)
+    local, gateways = nodes.members[node], nodes.gateway[:, node]
+    clients = np.flatnonzero(gateways == rank)  # the senders whose rows enter the node here
     far_sends, far_receives, near_sends, near_receives = np.zeros((4, len(ends), ranks), dtype=np.int64)
 
     far_sends[:, nodes.gateway[rank]] = token_counts.to_nodes.left(me, np.arange(len(nodes)), ends, choice.kept)[0]
     far_receives[:, clients] = token_counts.to_nodes.left(clients, np.array([node]), ends, choice.kept)[:, :, 0].T
-    forwarded = token_counts.to_ranks.left(clients, mates, ends, choice.kept) * (clients[:, None, None] != mates)
-    near_sends[:, mates] = forwarded.sum(0)
+    forwarded = token_counts.to_ranks.left(clients, local, ends, choice.kept) * (clients[:, None, None] != local)
+    near_sends[:, local] = forwarded.sum(0)
     arriving = token_counts.to_ranks.left(everyone, me, ends, choice.kept)[:, :, 0] * (everyone != rank)[:, None]
-    near_receives[:, mates] = arriving.T @ (gateways[:, None] == mates)
+    near_receives[:, local] = arriving.T @ (gateways[:, None] == local)
 
     next_ranks = [nodes.gateway[rank, nodes.of_rank[holder]], np.where(nodes.of_rank[holder] == node, holder, ranks)]
     return [(far_sends, far_receives), (near_sends, near_receives)], next_ranks
 
 
 def make_loan(token_counts: TokenCounts, kept: np.ndarray, rank: int) -> Loan:
+    """The weights that this rank lends and borrows, where `kept` says which candidates each rank shadows."""
     placement, ranks = token_counts.placement, token_counts.placement.world_size
     borrowed = token_counts.candidates[rank, kept[rank]]
     borrowed = borrowed[np.argsort(placement.holder[borrowed], kind="stable")]

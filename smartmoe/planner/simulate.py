@@ -1,6 +1,7 @@
 """Runs the real planner for a cluster that is only described. Every figure is a prediction of the cost model."""
 
-from dataclasses import dataclass
+from copy import copy
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,8 +10,9 @@ from torch import Tensor
 
 from smartmoe.planner import decoding
 from smartmoe.planner.choice import Choice, choose
-from smartmoe.planner.costs import COUNTING_OVERHEAD, Costs, Speed, merged_time
+from smartmoe.planner.costs import Costs, Speed
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
+from smartmoe.planner.overheads import Overheads
 from smartmoe.planner.placement import Placement
 from smartmoe.transport.link import Link
 from smartmoe.transport.nodes import Nodes
@@ -40,7 +42,12 @@ class Workload:
     def expert_bytes(self) -> int:
         return (2 + self.gated) * self.d_model * self.d_hidden * self.dtype.itemsize
 
+    def row_bytes(self, bits: int | None) -> int:
+        """The mean of both ways: on its way out a token carries 8 bytes for each expert's id and score."""
+        return wire_format(((self.d_model,), self.dtype), bits=bits).bytes + 4 * self.top_k
+
     def route(self, rank: int) -> Tensor:
+        """A sample of the rank's keys, which are its tokens' expert ids plus one."""
         logits = torch.randn(min(self.tokens, SAMPLE), self.experts, generator=torch.Generator().manual_seed(rank))
         logits[:, 0] += self.skew
         return logits.topk(self.top_k).indices + 1
@@ -50,8 +57,9 @@ class Prediction(NamedTuple):
     """One layer's step, in seconds."""
 
     smartmoe: float
-    blocking: float  # an all-to-all with one row for each pair of a token and an expert
-    experts_alone: float
+    blocking: float  # the same kernels and overheads round a plain all-to-all, with nothing overlapped
+    experts_alone: float  # with an even load and nothing to send
+    counting: float  # the part of smartmoe's time that goes to exchanging the counts and planning
     choice: Choice
 
 
@@ -62,22 +70,32 @@ def count_table(samples: list[Tensor], tokens: int, placement: Placement, nodes:
     return np.stack(rows), slices
 
 
-def simulate(work: Workload, ranks: int, ranks_per_node: int, link: Link, speed: Speed) -> Prediction:
+def simulate(
+    work: Workload, ranks: int, ranks_per_node: int, link: Link, speed: Speed, overheads: Overheads
+) -> Prediction:
     placement, nodes = Placement.contiguous(work.experts, ranks), Nodes(np.arange(ranks) // ranks_per_node)
     table, slices = count_table([work.route(rank) for rank in range(ranks)], work.tokens, placement, nodes)
     token_counts = TokenCounts(table, placement, nodes, slices)
-    row = wire_format(((work.d_model,), work.dtype), bits=work.wire_bits).bytes + 4 * work.top_k
-    costs = Costs(link, speed, row, work.expert_bytes)
-    choice = choose(token_counts, costs, work.training, None, True)
-    counting = COUNTING_OVERHEAD + link.latency + table[0].nbytes * (ranks - 1) / link.bandwidth
-    ours, local = choice.seconds + counting, int(placement.sizes[0])
-    if not work.training and decoding.suits(costs, ranks, work.tokens, work.top_k):
-        ours = decoding.step_time(costs, ranks, work.tokens, work.top_k, local)
+    costs = Costs(link, speed, work.row_bytes(work.wire_bits), work.expert_bytes, overheads=overheads)
+    counting = link.latency + table[0].nbytes * (ranks - 1) / link.bandwidth + overheads.planning
 
-    slots = token_counts.loads[:, -1] @ (placement.holder[:, None] == np.arange(ranks))  # [sender, receiver]
-    far = slots * (nodes.of_rank[:, None] != nodes.of_rank if nodes.hierarchical else 1 - np.eye(ranks))
-    sharers = nodes.membership / nodes.sizes if nodes.hierarchical else np.eye(ranks)
-    wire = max((far.sum(axis) @ sharers).max() for axis in (0, 1)) * work.d_model * work.dtype.itemsize
-    plain = choice.demand._replace(wire=wire / link.bandwidth, own=0, guests=slots.sum(0).max(), experts=local)
-    alone = costs.batch(work.tokens * work.top_k, local) * (1 + speed.backward * work.training)
-    return Prediction(ours, merged_time(costs, plain, work.training) + link.latency, alone, choice)
+    def one_batch(token_counts: TokenCounts, costs: Costs) -> Choice:
+        return choose(token_counts, costs, work.training, chunks=None, pipelined=False)
+
+    blocking = one_batch(with_a_row_for_each_slot(token_counts), replace(costs, row_bytes=work.row_bytes(None)))
+    alone = costs.batch(work.tokens * work.top_k, int(placement.sizes[0])) * (1 + speed.backward * work.training)
+    if not work.training and decoding.suits(costs, ranks, work.tokens, work.top_k):
+        choice = one_batch(token_counts, costs)
+        seconds = decoding.step_time(costs, ranks, work.tokens, float(choice.work.max()), choice.demand.experts)
+        return Prediction(seconds, counting + blocking.seconds, alone, 0.0, choice)
+    choice = choose(token_counts, costs, work.training, chunks=None, pipelined=True)
+    return Prediction(counting + choice.seconds, counting + blocking.seconds, alone, counting, choice)
+
+
+def with_a_row_for_each_slot(token_counts: TokenCounts) -> TokenCounts:
+    """The counts of a plain all-to-all, which sends a token to a rank once for each of its experts there."""
+    plain, placement = copy(token_counts), token_counts.placement
+    slots = token_counts.loads[:, -1:] @ np.eye(placement.world_size)[placement.holder]
+    rows = np.maximum(slots.astype(np.int32), plain.to_ranks.rows[:, -1:])  # scaling a sample rounds each load down
+    plain.to_ranks = replace(plain.to_ranks, rows=rows)
+    return plain

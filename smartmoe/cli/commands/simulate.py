@@ -5,6 +5,18 @@ from typing import Any
 
 HELP = "Predict what an MoE layer's step would cost on a described cluster, with the real planner."
 MOST_RANKS, MOST_EXPERTS, MOST_SLOTS = 1024, 4096, 2**30
+LABELS = {
+    "ranks": "Ranks",
+    "smartmoe_ms": "smartmoe (ms)",
+    "counting_ms": "  of which counting and planning",
+    "blocking_ms": "A blocking all-to-all layer (ms)",
+    "experts_alone_ms": "The experts alone, evenly loaded (ms)",
+    "overlap": "Transfers overlap the experts",
+    "chunks": "Chunks",
+    "one_copy_per_node": "A token crosses to each node once",
+    "shadows": "Copies of busy experts (shadows)",
+    "busiest_over_mean": "Busiest rank's load over the mean",
+}
 
 
 def positive(text: str) -> float:
@@ -38,13 +50,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     cluster.add_argument("--latency-us", type=positive, default=20, help="of one exchange (20)")
     cluster.add_argument("--tflops", type=positive, default=500, help="that the experts' GEMMs sustain (500)")
     cluster.add_argument("--memory-gbyte", type=positive, default=2500, help="per second, to read weights (2500)")
+    cluster.add_argument("--launch-us", type=positive, default=20, help="the host's time to queue one kernel (20)")
+    cluster.add_argument("--sms", type=count, default=132, help="of one GPU, which leaves up to 16 to NCCL (132)")
     parser.add_argument("--json", action="store_true")
 
 
 def predict(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
     import torch
 
+    from smartmoe.experts.room import exchange_sms
     from smartmoe.planner.costs import Speed
+    from smartmoe.planner.overheads import gpu_overheads
     from smartmoe.planner.simulate import Workload, simulate
     from smartmoe.transport.link import Link
 
@@ -55,12 +71,15 @@ def predict(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
     link = Link(args.latency_us / 1e6, between * 1e9 / 8, args.node_gbit * 1e9 / 8)
     flops = 2 * work.expert_bytes / dtype.itemsize
     speed = Speed(work.expert_bytes / (args.memory_gbyte * 1e9), flops / (args.tflops * 1e12))
-    result = simulate(work, ranks, args.ranks_per_node, link, speed)
+    overheads = gpu_overheads(args.launch_us / 1e6, exchange_sms(args.sms) / args.sms)
+    result = simulate(work, ranks, args.ranks_per_node, link, speed, overheads)
     return {
         "ranks": ranks,
         "smartmoe_ms": 1e3 * result.smartmoe,
+        "counting_ms": 1e3 * result.counting,
         "blocking_ms": 1e3 * result.blocking,
         "experts_alone_ms": 1e3 * result.experts_alone,
+        "overlap": not result.choice.merged,
         "chunks": result.choice.chunks,
         "one_copy_per_node": result.choice.hierarchical,
         "shadows": int(result.choice.kept.sum()),
@@ -80,9 +99,15 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps({"predictions": rows}, indent=2))
         return 0
-    table = Table(title="Predictions, not measurements", show_header=False)
-    for name in rows[0]:
-        cells = (f"{row[name]:.2f}" if isinstance(row[name], float) else str(row[name]) for row in rows)
-        table.add_row(name.replace("_", " "), *cells)
+    step = "forward" if args.inference else "forward and backward"
+    table = Table(title="Predictions, not measurements", caption=f"One layer's {step}", show_header=False)
+    for name, label in LABELS.items():
+        table.add_row(label, *(as_text(row[name]) for row in rows))
     Console().print(table)
     return 0
+
+
+def as_text(value: float) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return f"{value:.2f}" if isinstance(value, float) else str(value)
