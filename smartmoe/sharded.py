@@ -17,6 +17,13 @@ def local(tensor: Tensor) -> Tensor:
     return tensor.to_local() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
 
 
+def sharded_like(like: Any, part: Tensor) -> Tensor:
+    """The tensor that is sharded as `like` is, if at all, and of which this rank holds `part`."""
+    if not is_sharded(like):
+        return part
+    return like.from_local(part, like.device_mesh, like.placements, shape=like.shape, stride=like.stride())
+
+
 @contextmanager
 def edited_whole(tensor: Any) -> Iterator[Tensor]:
     """Yield all of `tensor`, to be changed in place, alike on all ranks that hold a shard of it."""

@@ -6,6 +6,7 @@ import re
 import shutil
 import uuid
 import zlib
+from contextlib import suppress
 from pathlib import Path
 
 MANIFEST = "checkpoint.json"
@@ -24,7 +25,7 @@ def new_save_name() -> str:
 
 
 def commit(save: Path, sizes: dict[str, int]) -> None:
-    """Make `save`, whose data files should have `sizes`, the folder's checkpoint, and remove all earlier ones."""
+    """Make `save`, whose data files should have `sizes`, the folder's checkpoint."""
     _check_sizes(save, sizes, ". All ranks have to save to one shared file system")
     metadata = (save / METADATA).read_bytes()
     manifest = {
@@ -35,12 +36,18 @@ def commit(save: Path, sizes: dict[str, int]) -> None:
     }
     (save / MANIFEST).write_text(json.dumps(manifest, indent=1), "utf-8")
     for path in save / MANIFEST, save, save.parent:
-        _flush(path)
+        flush(path)
     (save / MANIFEST).replace(save.parent / MANIFEST)
-    _flush(save.parent)
-    for other in save.parent.iterdir():
-        if other != save and SAVE_NAME.fullmatch(other.name):
-            shutil.rmtree(other, ignore_errors=True)
+    flush(save.parent)
+
+
+def remove_other_saves(path: Path) -> None:
+    """Remove every save but the current one. If the manifest is damaged, any of them may be that."""
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        current = json.loads((path / MANIFEST).read_bytes())["save"] if has_checkpoint(path) else None
+        saves = {other.name for other in path.iterdir() if SAVE_NAME.fullmatch(other.name)}
+        for name in saves - {current} if current is None or current in saves else ():
+            shutil.rmtree(path / name, ignore_errors=True)
 
 
 def committed(path: Path) -> tuple[Path, bytes]:
@@ -74,7 +81,8 @@ def _check_sizes(save: Path, sizes: dict[str, int], advice: str = "") -> None:
             raise ValueError(f"the checkpoint file {str(file)!r} has {found} bytes instead of {size}{advice}")
 
 
-def _flush(path: Path) -> None:
+def flush(path: Path) -> None:
+    """Make a file, or a folder's list of files, outlast a power cut."""
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

@@ -1,5 +1,6 @@
 """Where a rank's tensors lie in a checkpoint, which numbers experts globally and knows nothing of ranks or wrappers."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,12 +11,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from smartmoe.distributed import DistributedGroupedDataParallel
+from smartmoe.groups import rank_and_size
+from smartmoe.parallel import rows
 from smartmoe.parallel.experts import layers_with_experts
+from smartmoe.parallel.groups import ranks_of
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_sharded, local
 
 WRAPPER_NAMES = {"_orig_mod", "_checkpoint_wrapped_module"}  # added by torch.compile and by checkpoint_wrapper
 PIECE_BYTES = 8 << 20  # a piece is read whole, so large experts get one each
+VARIANTS = "variants"  # the key of the table of values that differ between ranks
 
 Optimizers = Optimizer | Sequence[Optimizer] | None
 
@@ -27,6 +32,13 @@ class Place:
     key: str
     rows: tuple[int, ...] | None = None
     total: int = 0
+    first_rank: int | None = None  # of the ranks that share out the experts
+
+    def holder(self, value: Any) -> int:
+        """The first of the ranks that hold one copy of the value between them. Other copies may differ from it."""
+        rank = rank_and_size()[0]
+        first = rank if self.first_rank is None else self.first_rank
+        return first + int(value.device_mesh.mesh.min()) - rank if is_sharded(value) else first
 
     def shape(self, tensor: Tensor) -> torch.Size:
         return tensor.shape if self.rows is None else torch.Size((self.total, *tensor.shape[1:]))
@@ -40,18 +52,17 @@ class Place:
         if self.rows is None:
             yield torch.Size(offsets), held
             return
-        ids, start = self.rows[offsets[0] :][: len(held)], 0
-        for end in range(1, len(ids) + 1):
-            if end == len(ids) or ids[end] != ids[end - 1] + 1 or held[start:end].nbytes >= PIECE_BYTES:
-                yield torch.Size((ids[start], *offsets[1:])), held[start:end]
-                start = end
+        ids = self.rows[offsets[0] :][: len(held)]
+        longest = None if rows.is_quantised(held) else math.ceil(PIECE_BYTES * len(held) / held.nbytes)
+        for run in rows.runs(ids, longest):
+            yield torch.Size((ids[run.start], *offsets[1:])), rows.cut(held, run.start, run.stop)
 
     def of_state(self, optimizer: int, name: str, value: Any) -> "Place":
         """The place of something that an optimizer keeps for the parameter at this place."""
         key = f"{self.states(optimizer)}/{name}"
-        if self.rows is None or not isinstance(value, Tensor) or not value.dim():
-            return Place(key)
-        return replace(self, key=key) if len(value) == len(self.rows) else Place(key + share_mark(self.rows))
+        if self.rows is None or rows.by_expert(value, len(self.rows)):
+            return replace(self, key=key)
+        return Place(key if rows.is_scalar(value) else key + share_mark(self.rows))
 
     def states(self, optimizer: int) -> str:
         return f"optimizer{optimizer}/{self.key.removeprefix('model/')}"
@@ -64,6 +75,10 @@ def box(tensor: Tensor, offsets: torch.Size, sizes: torch.Size) -> Tensor:
 def share_mark(ids: Sequence[int]) -> str:
     """Ends the key of a tensor that serves a rank's experts together, and so fits only a rank with the same ones."""
     return "@" + ",".join(map(str, ids))
+
+
+def variant_key(key: str, number: int) -> str:
+    return f"{key}#{number}" if number else key
 
 
 class Layout:
@@ -90,11 +105,12 @@ class Layout:
         if layer is None:
             return Place(key)
         ids = tuple(layer.placement.experts_of(layer.rank))
+        first_rank = min(ranks_of(layer.group)) if layer.group else None
         if isinstance(layer.experts, nn.ModuleList):
             index, rest = rest.split(".", 1)
-            return Place(f"model/{prefix}{ids[int(index)]}.{rest}")
-        if isinstance(value, Tensor) and value.shape[:1] == (len(ids),) and not rest.startswith("activation."):
-            return Place(key, ids, layer.placement.num_experts)
+            return Place(f"model/{prefix}{ids[int(index)]}.{rest}", first_rank=first_rank)
+        if rows.by_expert(value, len(ids), rest):
+            return Place(key, ids, layer.placement.num_experts, first_rank)
         return Place(key + share_mark(ids))
 
     def parameters(self, optimizer: Optimizer) -> list[tuple[Tensor, Place]]:

@@ -1,30 +1,27 @@
-"""Write a checkpoint through torch.distributed.checkpoint."""
+"""Save a checkpoint: list what this rank holds, find what differs between ranks, write it, and commit it."""
 
 import io
-import math
 import os
 import pickle
-import shutil
-import warnings
-from collections import ChainMap, Counter
+import zlib
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
-from torch.distributed.checkpoint.default_planner import create_default_global_save_plan
-from torch.distributed.checkpoint.metadata import MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItem, WriteItemType
-from torch.futures import Future
 
-from smartmoe.checkpoint.folder import commit, new_save_name
-from smartmoe.checkpoint.layout import Layout, Optimizers, Place, listed
-from smartmoe.checkpoint.window import Window
+from smartmoe.checkpoint import folder, storage
+from smartmoe.checkpoint.layout import VARIANTS, Layout, Optimizers, Place, listed, variant_key
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel.groups import gathered
+from smartmoe.parallel.rows import dequantised
+from smartmoe.parallel.waiting import roll_call
 from smartmoe.transport.together import together
+
+Entries = list[tuple[Place, Tensor | bytes]]
 
 
 def save_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimizers = None, extra: Any = None) -> None:
@@ -32,26 +29,27 @@ def save_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
 
     `extra` is rank 0's further state, such as the step and a scheduler's `state_dict()`: tensors and plain values.
     """
+    roll_call("save_checkpoint", "Each rank writes its own part, so do not put it under `if rank == 0`.")
     first = rank_and_size()[0] == 0
-    save = Path(path, gathered(new_save_name())[0])
-    planner = _Planner()
+    save = Path(path, gathered(folder.new_save_name())[0])
     with together(None):
         layout = Layout(model)
-        for place, value in _contents(layout, optimizer):
-            planner.add(place, value)
+        entries = [_entry(place, value) for place, value in _contents(layout, optimizer)]
         groups = [layout.groups(each) for each in listed(optimizer)]
         if first:
-            planner.add(Place("extra"), [extra])
+            entries.append(_entry(Place("extra"), [extra]))
+            folder.remove_other_saves(save.parent)  # what a killed save has left would fill the disk
     for number, (each, *by_rank) in enumerate(zip(listed(optimizer), *gathered(groups))):
-        planner.add(Place(f"optimizer{number}.outline"), (type(each).__name__, dict(ChainMap(*by_rank))))
+        entries.append(_entry(Place(f"optimizer{number}.outline"), (type(each).__name__, _agreed(by_rank))))
+    entries = _with_variants(entries)
     try:
-        sizes = _write(save, planner)
-    except (OSError, ValueError):
-        shutil.rmtree(save, ignore_errors=True)  # a full disk should not stay full
-        raise
-    with together(None):
+        sizes = storage.write(save, entries)
+        with together(None):
+            if first:
+                folder.commit(save, sizes)
+    finally:
         if first:
-            commit(save, sizes)
+            folder.remove_other_saves(save.parent)
 
 
 def _contents(layout: Layout, optimizers: Optimizers) -> Iterator[tuple[Place, Any]]:
@@ -66,109 +64,61 @@ def _contents(layout: Layout, optimizers: Optimizers) -> Iterator[tuple[Place, A
                 yield place.of_state(number, name, value), value
 
 
-def _write(save: Path, planner: "_Planner") -> dict[str, int]:
-    """Returns each file's size, on rank 0."""
-    writer = _Writer(save)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")  # one process is a normal case here
-            dcp.save({}, storage_writer=writer, planner=planner)
-        return dict(writer.sizes)
-    except dcp.CheckpointException as failure:  # not an Exception, and it buries the cause
-        rank, (cause, _) = min(failure.failures.items())
-        if not isinstance(cause, Exception):
-            raise cause from None
-        kind = ValueError if isinstance(cause, ValueError) else OSError
-        raise kind(f"rank {rank} could not save to {save.parent}: {cause}") from cause
-
-
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, save: Path) -> None:
-        super().__init__(save)
-        self.sizes: Counter[str] = Counter()
-
-    def finish(self, metadata: dcp.Metadata, results: list[list[Any]]) -> None:
-        super().finish(metadata, results)
-        for stored in (result.storage_data for of_rank in results for result in of_rank):
-            self.sizes[stored.relative_path] += stored.length
-
-    def storage_meta(self) -> None:
-        """It would put a pickled path into the metadata."""
-
-    def write_data(self, plan: dcp.SavePlan, planner: dcp.SavePlanner) -> Future:
-        """Adds a checksum to the record of each entry, since torch.load would not notice a changed value."""
-        written = super().write_data(plan, planner)
-        for stored in (result.storage_data for result in written.wait()):
-            with Path(self.path, stored.relative_path).open("rb") as stream:
-                stored.crc32 = Window(stream, stored.offset, stored.length).checksum()
-        return written
-
-
-class _Planner(dcp.SavePlanner):
-    """Writes pieces at the offsets that the layout gives. What several ranks hold is written by the least busy one."""
-
-    def __init__(self) -> None:
-        self.items: list[WriteItem] = []
-        self.data: dict[MetadataIndex, Tensor | io.BytesIO] = {}
-
-    def add(self, place: Place, value: Any) -> None:
-        if not isinstance(value, Tensor):
-            self.items.append(WriteItem(MetadataIndex(place.key), WriteItemType.BYTE_IO))
-            self.data[self.items[-1].index] = _serialised(place.key, value)
-            return
-        shape = place.shape(value)
-        empty = [(torch.Size((0,) * len(shape)), torch.empty(shape, dtype=value.dtype))] if 0 in shape else []
-        for offsets, piece in empty or place.pieces(value):
-            data = TensorWriteData(dcp.ChunkStorageMetadata(offsets, piece.shape), TensorProperties(piece.dtype), shape)
-            self.items.append(WriteItem(MetadataIndex(place.key, offsets), WriteItemType.SHARD, tensor_data=data))
-            self.data[self.items[-1].index] = piece
-
-    def set_up_planner(self, state_dict: Any, storage_meta: Any = None, is_coordinator: bool = False) -> None:
-        """Everything has been added already."""
-
-    def create_local_plan(self) -> dcp.SavePlan:
-        return dcp.SavePlan(self.items)
-
-    def create_global_plan(self, all_plans: list[dcp.SavePlan]) -> tuple[list[dcp.SavePlan], dcp.Metadata]:
-        holders: dict[MetadataIndex, dict[int, WriteItem]] = {}
-        for rank, plan in enumerate(all_plans):
-            for item in plan.items:
-                holders.setdefault(item.index, {})[rank] = item
-        plans, load = [dcp.SavePlan([]) for _ in all_plans], [0] * len(all_plans)
-        for items in sorted(holders.values(), key=len):
-            rank = min(items, key=load.__getitem__)
-            plans[rank].items.append(items[rank])
-            load[rank] += math.prod(data.chunk.sizes) if (data := items[rank].tensor_data) else 1
-        plans, metadata = create_default_global_save_plan(plans)
-        for key, stored in metadata.state_dict_metadata.items():
-            if isinstance(stored, dcp.TensorStorageMetadata):
-                _check_complete(key, stored)
-        return plans, metadata
-
-    def finish_plan(self, new_plan: dcp.SavePlan) -> dcp.SavePlan:
-        return new_plan
-
-    def resolve_data(self, write_item: WriteItem) -> Tensor | io.BytesIO:
-        return self.data[write_item.index]
-
-
-def _check_complete(key: str, stored: dcp.TensorStorageMetadata) -> None:
-    held = sum(math.prod(chunk.sizes) for chunk in stored.chunks)
-    if held != math.prod(stored.size):
-        raise ValueError(
-            f"the ranks disagree on {key}: together they hold {held} values of a {list(stored.size)} tensor"
-        )
-
-
-def _serialised(key: str, value: Any) -> io.BytesIO:
+def _entry(place: Place, value: Any) -> tuple[Place, Tensor | bytes]:
     """Refuses now what could not be loaded later."""
+    if isinstance(value, Tensor):
+        return place, value
     buffer = io.BytesIO()
     try:
         torch.save(value, buffer)
         torch.load(io.BytesIO(buffer.getvalue()), "cpu", weights_only=True)
     except (pickle.PickleError, AttributeError, TypeError) as error:
         raise ValueError(
-            f"{key} holds an object that could not be loaded without running code. Use tensors, numbers, strings, "
-            "lists and dicts, such as a state_dict()."
+            f"{place.key} holds an object that could not be loaded without running code. Use tensors, numbers, "
+            "strings, lists and dicts, such as a state_dict()."
         ) from error
-    return buffer
+    return place, buffer.getvalue()
+
+
+def _agreed(by_rank: list[dict[str, int]]) -> dict[str, int]:
+    """The items that no rank contradicts. Pipeline stages may use one name for different parameters."""
+    merged = {key: value for items in by_rank for key, value in items.items()}
+    disputed = {key for items in by_rank for key, value in items.items() if merged[key] != value}
+    return {key: value for key, value in merged.items() if key not in disputed}
+
+
+def _with_variants(entries: Entries) -> Entries:
+    """Give keys of their own to values that differ between ranks under one name, and add the table that finds them."""
+    holders: dict[str, set[int]] = defaultdict(set)
+    for of_rank in gathered({place.key: place.holder(value) for place, value in entries}):
+        for key, holder in of_rank.items():
+            holders[key].add(holder)
+    with together(None):
+        mine = [(p.key, p.holder(value), _checksums(p, value)) for p, value in entries if len(holders[p.key]) > 1]
+    contents: dict[str, dict[int, set[tuple]]] = defaultdict(lambda: defaultdict(set))
+    for key, holder, checksums in (item for of_rank in gathered(mine) for item in of_rank):
+        contents[key][holder] |= checksums
+    variants: dict[str, dict[int, int]] = {}
+    for key, by_holder in contents.items():
+        numbers: dict[frozenset, int] = {}
+        found = {holder: numbers.setdefault(frozenset(by_holder[holder]), len(numbers)) for holder in sorted(by_holder)}
+        if len(numbers) > 1:
+            variants[key] = found
+    for key in holders.keys() - variants.keys():  # the state of one stage's parameter is not another stage's
+        if key.startswith("optimizer") and f"model/{key.partition('/')[2].rpartition('/')[0]}" in variants:
+            variants[key] = dict.fromkeys(holders[key], 0)
+    if not variants:
+        return entries
+    renamed = [
+        (replace(p, key=variant_key(p.key, variants[p.key][p.holder(value)])) if p.key in variants else p, value)
+        for p, value in entries
+    ]
+    return [*renamed, _entry(Place(VARIANTS), (rank_and_size()[1], variants))]
+
+
+def _checksums(place: Place, value: Tensor | bytes) -> set[tuple]:
+    if isinstance(value, bytes):
+        return {(zlib.crc32(value),)}
+    pieces = ((offsets, dequantised(piece).cpu().contiguous()) for offsets, piece in place.pieces(value))
+    sums = {(*offsets, zlib.crc32(piece.reshape(-1).view(torch.uint8).numpy().data)) for offsets, piece in pieces}
+    return {(*place.shape(value), str(value.dtype)), *sums}

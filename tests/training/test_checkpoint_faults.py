@@ -1,12 +1,17 @@
 """Saves that fail, and files that are damaged: the error names the cause, and nothing is lost."""
 
+import io
+import itertools
 import json
 import os
 import pickle
 import random
 import re
+import resource
+import shutil
 import zlib
-from contextlib import nullcontext
+from contextlib import nullcontext, redirect_stderr
+from datetime import timedelta
 from pathlib import Path
 from unittest.mock import patch
 
@@ -18,7 +23,8 @@ from ranks import on_ranks
 from small_model import Model, assert_same_weights, expert_group, train
 
 import smartmoe
-from smartmoe.checkpoint.folder import committed
+from smartmoe.checkpoint.folder import committed, new_save_name
+from smartmoe.parallel import waiting
 
 
 def damaged_files(folder):
@@ -84,6 +90,64 @@ def test_a_save_that_fails_leaves_the_last_good_one(tmp_path):
     expected = {"checkpoint.json", committed(tmp_path)[0].name, "notes", "disk0", "disk1"}
     assert {path.name for path in tmp_path.iterdir()} == expected
     assert not smartmoe.has_checkpoint(tmp_path / "disk0")
+
+
+def test_what_a_killed_save_left_is_gone_before_the_next_one_writes(tmp_path):
+    smartmoe.save_checkpoint(tmp_path, Model(), extra="good")
+    dead = shutil.copytree(committed(tmp_path)[0], tmp_path / new_save_name())
+    seen = []
+    with patch("os.fsync", lambda _: seen.append(dead.exists())):
+        smartmoe.save_checkpoint(tmp_path, Model(), extra="next")
+    assert seen and not any(seen)
+
+
+def test_an_interrupted_save_leaves_one_whole_checkpoint_and_nothing_else(tmp_path):
+    smartmoe.save_checkpoint(tmp_path, Model(), extra=0)
+    loaded = []
+    for flushes in itertools.count(1):
+        try:
+            with patch("os.fsync", side_effect=[None] * (flushes - 1) + [KeyboardInterrupt]):
+                smartmoe.save_checkpoint(tmp_path, Model(), extra=flushes)
+            break
+        except KeyboardInterrupt:
+            loaded.append(smartmoe.load_checkpoint(tmp_path, Model()))
+            assert len(list(tmp_path.iterdir())) == 2
+    assert len(loaded) > 3 and loaded == [0] * (len(loaded) - 1) + [len(loaded)]  # the last flush follows the commit
+
+
+def out_of_space(folder):
+    smartmoe.save_checkpoint(folder, model := Model(expert_group()), extra="good")
+    model.after.weight.data = torch.zeros(256, 256)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, limits[1]))
+    try:
+        with pytest.raises(OSError, match="File too large"):
+            smartmoe.save_checkpoint(folder, model, extra="bad")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert smartmoe.load_checkpoint(folder, Model(expert_group())) == "good"
+
+
+def test_a_write_that_finds_no_room_says_so_on_every_rank(tmp_path):
+    on_ranks(2, out_of_space, tmp_path)
+
+
+def first_rank_alone(folder):
+    model = Model(expert_group())
+    if dist.get_rank() == 0:
+        impatient = patch.multiple(waiting, SPEAK_UP_SECONDS=0, timeout_of=lambda _: timedelta(seconds=0.1))
+        for call in smartmoe.save_checkpoint, smartmoe.load_checkpoint:
+            news = f"only 1 of 2 ranks have called {call.__name__}"
+            with impatient, redirect_stderr(io.StringIO()) as said, pytest.raises(TimeoutError, match=news):
+                call(folder, model)
+            assert news in said.getvalue()
+    dist.barrier()
+    smartmoe.save_checkpoint(folder, model, extra="together")
+    assert smartmoe.load_checkpoint(folder, model) == "together"
+
+
+def test_a_rank_that_comes_alone_says_so_and_the_ranks_stay_in_step(tmp_path):
+    on_ranks(2, first_rank_alone, tmp_path)
 
 
 def test_a_checkpoint_of_another_model_is_refused(tmp_path):

@@ -7,12 +7,25 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from ranks import on_ranks
-from small_model import HIDDEN, WIDTH, WRAPPERS, Model, assert_same_weights, batch, expert_group, share, train, wrap
+from small_model import (
+    HIDDEN,
+    WIDTH,
+    WRAPPERS,
+    Model,
+    assert_same_weights,
+    batch,
+    expert_group,
+    reduce,
+    share,
+    train,
+    wrap,
+)
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 import smartmoe
 from smartmoe.checkpoint.folder import committed
+from smartmoe.sharded import local
 
 KINDS = "stacked", "modules", "fused"
 
@@ -148,6 +161,93 @@ def test_a_weight_that_a_ranks_experts_share_needs_the_same_ranks(tmp_path):
     assert on_ranks(2, with_prelu, tmp_path, True) == [0, 1]
     with pytest.raises(AssertionError, match="needs the ranks it was saved on"):
         on_ranks(1, with_prelu, tmp_path, True, fresh=True)
+
+
+def quantised_run(name, hidden, steps, folder=None, wrapper="grouped", replicas=1):
+    """Resumes from `folder` if there are no `steps`, and else saves there. Returns the experts' first moments."""
+    import torchao.optim
+
+    group = expert_group(replicas) if dist.is_initialized() else None
+    torch.manual_seed(0)
+    ranks = group.size() if group else 1
+    layer = smartmoe.FMoETransformerMLP(4 // ranks, 64, hidden, world_size=ranks, moe_group=group, bias=False)
+    layer.blocks = []
+    model = wrap(layer, wrapper)
+    optimizer = getattr(torchao.optim, name)(model.parameters())
+    with torch.compiler.set_stance("force_eager"):
+        for step in range(steps):
+            model(share(torch.randn(32, 64, generator=torch.Generator().manual_seed(step)))).square().sum().backward()
+            reduce(model), optimizer.step(), optimizer.zero_grad()
+    (smartmoe.save_checkpoint if steps else smartmoe.load_checkpoint)(folder, model, optimizer)
+    moment = local(optimizer.state[layer.experts.htoh4.weight]["exp_avg"])
+    return type(moment).__name__, torch.empty(moment.shape).copy_(moment).tolist()
+
+
+@pytest.mark.parametrize(("name", "kind"), [("AdamW8bit", "OptimState8bit"), ("AdamW4bit", "OptimState4bit")])
+def test_quantised_optimizer_state_comes_back_exactly_on_any_number_of_ranks(tmp_path, name, kind):
+    (first, ours), (second, theirs) = saved = on_ranks(2, quantised_run, name, 128, 2, tmp_path)
+    assert first == second == kind and torch.tensor(ours).any()
+    assert on_ranks(2, quantised_run, name, 128, 0, tmp_path, "fsdp") == saved
+    assert quantised_run(name, 128, 0, tmp_path) == (kind, ours + theirs)
+    assert on_ranks(4, quantised_run, name, 128, 0, tmp_path) == [(kind, [expert]) for expert in ours + theirs]
+
+
+def test_quantised_state_whose_blocks_span_experts_is_dequantised_only_if_they_part(tmp_path):
+    (_, ours), (_, theirs) = saved = on_ranks(2, quantised_run, "AdamW8bit", 66, 2, tmp_path)
+    assert on_ranks(2, quantised_run, "AdamW8bit", 66, 0, tmp_path) == saved
+    assert on_ranks(4, quantised_run, "AdamW8bit", 66, 0, tmp_path) == [("Tensor", [each]) for each in ours + theirs]
+
+
+def stages_with_equal_names(folder):
+    """Two pipeline stages of two ranks each. The second has a wider last layer, and a frozen bias."""
+    stage, group = dist.get_rank() // 2, expert_group(2)
+
+    def build(kind, seed):
+        model = Model(group, kind, seed=seed + stage)
+        model.after = nn.Linear(WIDTH, 3 + stage).double()
+        model.after.bias.requires_grad_(not stage)
+        return model, torch.optim.Adam(model.parameters(), 0.01 * (1 + stage + seed))
+
+    for kind in "stacked", "modules":
+        (model, optimizer), (resumed, new_optimizer) = build(kind, 0), build(kind, 2)
+        train(wrap(model, "grouped", dp_group=group), optimizer, range(1 + stage))
+        smartmoe.save_checkpoint(folder, model, optimizer)
+        smartmoe.load_checkpoint(folder, resumed, new_optimizer)
+        assert new_optimizer.param_groups[0]["lr"] == optimizer.param_groups[0]["lr"]
+        for old, new in zip(model.parameters(), resumed.parameters()):
+            assert torch.equal(old, new)
+            torch.testing.assert_close(new_optimizer.state[new], optimizer.state[old], rtol=0, atol=0)
+
+
+def test_pipeline_stages_with_equal_names_come_back_as_they_were(tmp_path):
+    on_ranks(4, stages_with_equal_names, tmp_path)
+    with pytest.raises(ValueError, match="differs between the ranks .* Load it on 4 ranks"):
+        smartmoe.load_checkpoint(tmp_path, Model(None, "modules"))
+
+
+def shards_and_statistics(folder):
+    def build(value):
+        model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+        torch.manual_seed(0)
+        model[0].reset_parameters()
+        model[1].running_mean.fill_(value)
+        return model
+
+    smartmoe.save_checkpoint(folder / "statistics", build(dist.get_rank() + 1))
+    model = build(0)
+    smartmoe.load_checkpoint(folder / "statistics", model)
+    assert model[1].running_mean.tolist() == [dist.get_rank() + 1] * 4
+
+    model[0].weight.data = shard = torch.eye(4).roll(dist.get_rank(), 0)  # the same values, in another order
+    smartmoe.save_checkpoint(folder / "shards", model)
+    smartmoe.load_checkpoint(folder / "shards", model := build(0))
+    assert torch.equal(model[0].weight, shard)
+
+
+def test_each_rank_gets_its_own_shards_and_buffers_back_and_buffers_need_not_the_same_ranks(tmp_path):
+    on_ranks(2, shards_and_statistics, tmp_path)
+    smartmoe.load_checkpoint(tmp_path / "statistics", model := nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4)))
+    assert model[1].running_mean.tolist() == [1] * 4
 
 
 def save_untrained(folder):

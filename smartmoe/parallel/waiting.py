@@ -1,0 +1,45 @@
+"""Waits for other ranks that say what they are waiting for, where a collective would be silent until its timeout."""
+
+import sys
+import time
+from collections.abc import Callable
+
+import torch.distributed as dist
+
+from smartmoe.groups import timeout_of
+
+SPEAK_UP_SECONDS = 5
+
+
+def wait_until(ready: Callable[[], object], seconds: float, news: Callable[[], str] | None = None) -> bool:
+    """Return whether `ready()` came true within `seconds`. The `news` is printed once the wait has grown long."""
+    start = time.monotonic()
+    while not ready():
+        waited = time.monotonic() - start
+        if waited > seconds:
+            return False
+        if news and waited > SPEAK_UP_SECONDS:
+            print(f"smartmoe: {news()} Still waiting.", file=sys.stderr, flush=True)
+            news = None
+        time.sleep(min(0.05, 1e-4 + waited / 10))
+    return True
+
+
+def roll_call(name: str, advice: str, group: dist.ProcessGroup | None = None) -> None:
+    """Wait until all ranks of `group` have called `name`. After a timeout they are still in step."""
+    group = group or dist.group.WORLD
+    if group is None or (ranks := group.size()) == 1:
+        return
+    store, key = group.get_group_store(), f"smartmoe/roll call/{name}"
+    earlier = (store.add(key, 1) - 1) // ranks * ranks
+
+    def present() -> int:
+        return store.add(key, 0) - earlier
+
+    def news() -> str:
+        return f"only {present()} of {ranks} ranks have called {name}. {advice}"
+
+    if not wait_until(lambda: present() >= ranks, timeout_of(group).total_seconds(), news):
+        error = TimeoutError(news())
+        store.add(key, -1)
+        raise error
