@@ -54,7 +54,8 @@ class _Load:
         for key in reader.stored:
             owner, _, name = key.rpartition("/")
             self.names[owner][re.split("[@#]", name)[0]] = None
-        self.saved_ranks, self.variants = reader.value(VARIANTS) if VARIANTS in reader.stored else (0, {})
+        table: Any = reader.value(VARIANTS) if VARIANTS in reader.stored else (0, {})
+        self.saved_ranks, self.variants = table
 
     def model_state(self) -> set[str]:
         """Returns the keys that this rank reads."""

@@ -183,7 +183,7 @@ class Reader:
         indices = [MetadataIndex(place.key, chunk.offsets) for chunk in stored.chunks] if stored else []
         if not any(hasattr(self._storage[index], "quantised") for index in indices):
             return None
-        order = {offsets: number for number, (offsets, _) in enumerate(place.pieces(like))}
+        order: dict[Any, int] = {offsets: number for number, (offsets, _) in enumerate(place.pieces(like))}
         shapes, parts = {piece.shape[1:] for _, piece in place.pieces(like)}, []
         for item in sorted(self._items(place, like), key=lambda i: (order[i.dest_index.offset], i.dest_offsets)):
             self._verify(item.storage_index)

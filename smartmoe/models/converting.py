@@ -10,7 +10,7 @@ from transformers.utils import logging
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.opening import open_model
 from smartmoe.models.tokenizer import NoTokenizer, check_size, load_tokenizer
-from smartmoe.models.writer import untied, writing
+from smartmoe.models.writer import is_vacant, untied, writing
 
 
 def convert(
@@ -20,7 +20,7 @@ def convert(
     vocab_file: Path | None = None,
     merge_file: Path | None = None,
 ) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+    if not is_vacant(folder):
         raise FileExistsError(f"{folder} exists already; give a new or an empty folder")
     checkpoint, tokenizer = open_checkpoint(source), None
     with suppress(*([] if vocab_file or merge_file else [NoTokenizer])):

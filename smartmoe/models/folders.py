@@ -2,20 +2,18 @@
 
 import os
 from pathlib import Path
+from typing import Any
 
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HFValidationError
-from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+from transformers import CONFIG_MAPPING, AutoConfig
 
 from smartmoe.models import megatron
-from smartmoe.models.files import Checkpoint, Stored, read_json, read_tensors, reading
+from smartmoe.models.files import Checkpoint, read_json, read_tensors, reading
 from smartmoe.models.quantised import dequantise
 
 FORMAT_VERSION = 1
-INDEX = "model.safetensors.index.json"
-# Plain transformers would open an upcycled model with random MLPs. Under this name it finds no weights instead.
-OWN_INDEX = "smartmoe.safetensors.index.json"
-WEIGHT_FILES = ("model.safetensors", INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+CONFIG = "config.json"
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 
 
@@ -43,11 +41,11 @@ def download(name: str, *patterns: str) -> Path:
         ) from error
 
 
-def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None) -> Checkpoint:
     folder = find_folder(name)
     if megatron.is_checkpoint(folder):
         return megatron.open_checkpoint(folder)
-    path = folder / "config.json"
+    path = folder / CONFIG
     if not path.exists():
         raise FileNotFoundError(f"{folder} has neither a Hugging Face config.json nor a DeepSpeed 'latest' file")
     settings = read_json(path)
@@ -55,26 +53,47 @@ def open_checkpoint(name: str | os.PathLike[str]) -> Checkpoint:
         if settings.get("model_type") not in CONFIG_MAPPING:
             raise ValueError(f"transformers has no model of type {settings.get('model_type')!r}")
         checkpoint = Checkpoint(folder, AutoConfig.from_pretrained(folder, trust_remote_code=False), {})
-    checkpoint.tensors = read_weights(folder, (OWN_INDEX,) if is_upcycled(checkpoint.config) else WEIGHT_FILES)
+    vars(checkpoint.config).pop(pointer_key(settings), None)
+    if (weights := weights_file(folder, settings, variant)) is None:
+        raise FileNotFoundError(f"{folder} has no weights, such as {index_name(settings, variant)}")
+    checkpoint.tensors = {key: tensor for shard in shards_of(weights) for key, tensor in read_tensors(shard).items()}
     with reading(folder):
         dequantise(checkpoint)
     return checkpoint
 
 
-def is_upcycled(config: PreTrainedConfig) -> bool:
-    return bool(getattr(config, "upcycled", None))
+def index_name(settings: dict[str, Any], variant: str | None = None) -> str:
+    """Plain transformers would open an upcycled model with random MLPs. Under our name it finds no weights instead."""
+    stem = "smartmoe" if settings.get("upcycled") else "model"
+    return f"{stem}.safetensors.index{f'.{variant}' if variant else ''}.json"
 
 
-def read_weights(folder: Path, names: tuple[str, ...]) -> dict[str, Stored]:
-    path = next((folder / name for name in names if (folder / name).exists()), None)
-    if path is None:
-        raise FileNotFoundError(f"{folder} has no weights: none of {', '.join(names)}")
+def pointer_key(settings: dict[str, Any]) -> str:
+    """The entry by which a config may name the file of its weights."""
+    return "smartmoe_weights" if settings.get("upcycled") else "transformers_weights"
+
+
+def weights_file(folder: Path, settings: dict[str, Any], variant: str | None) -> Path | None:
+    """The file, or the index of the shards, that holds the weights for a config with these `settings`."""
+    infix, names = f".{variant}" if variant else "", [index_name(settings, variant)]
+    if not variant and (named := settings.get(pointer_key(settings))):
+        names = [Path(str(named)).name]
+    elif not settings.get("upcycled"):
+        names = [
+            f"model{infix}.safetensors",
+            *names,
+            f"pytorch_model{infix}.bin",
+            f"pytorch_model.bin.index{infix}.json",
+        ]
+    return next((folder / name for name in names if (folder / name).exists()), None)
+
+
+def shards_of(path: Path) -> list[Path]:
     if path.suffix != ".json":
-        return {**read_tensors(path)}
+        return [path]
     index = read_json(path)
     with reading(path):
         version = index.get("metadata", {}).get("smartmoe_format", FORMAT_VERSION)
         if version != FORMAT_VERSION:
             raise ValueError(f"it is in format {version!r}, and this smartmoe reads format {FORMAT_VERSION}")
-        shards = sorted({folder / name for name in index["weight_map"].values()})
-    return {key: tensor for shard in shards for key, tensor in read_tensors(shard).items()}
+        return sorted({path.parent / name for name in index["weight_map"].values()})

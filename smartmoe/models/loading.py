@@ -62,6 +62,7 @@ def from_pretrained(
     *,
     device: torch.device | str | None = None,
     model_class: Any = None,
+    variant: str | None = None,
     num_experts: int | None = None,
     top_k: int | None = None,
     layers: Iterable[int] | None = None,
@@ -76,6 +77,7 @@ def from_pretrained(
 
     dtype: by default the checkpoint's. device: by default the current GPU under NCCL, and else the CPU.
     model_class: such as `AutoModelForSequenceClassification`; by default the checkpoint's.
+    variant: the one that `save_pretrained` was given, if any.
     num_experts, top_k, layers, parts, world_size, group: as for `replace_mlps`; `num_experts` upcycles a dense model.
     options: settings of `RoutedExperts`, and changes to the model's config, such as `num_labels`.
     """
@@ -87,7 +89,9 @@ def from_pretrained(
     on_gpu = dist.is_initialized() and backend_of(group, "cuda") == "nccl"
     device = torch.device(device or (f"cuda:{torch.cuda.current_device()}" if on_gpu else "cpu"))
     with on_each_rank(layer):
-        checkpoint = name_or_folder if isinstance(name_or_folder, Checkpoint) else open_checkpoint(name_or_folder)
+        checkpoint = (
+            name_or_folder if isinstance(name_or_folder, Checkpoint) else open_checkpoint(name_or_folder, variant)
+        )
         update_config(checkpoint.config, options)
         split = layer["world_size"] > 1
         opened = open_model(checkpoint, dtype, model_class=model_class, recipe=recipe, parts=parts, split=split)

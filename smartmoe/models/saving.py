@@ -51,8 +51,8 @@ def save_pretrained(
         rest = {key: unsharded(tensor) for key, tensor in untied(model, state).items()}
         with step(None):
             if is_first_rank():
-                writer = stack.enter_context(writing(model, Path(save_directory)))
-                writer.add_rest(rest, max_shard_size)
+                writer = stack.enter_context(writing(model, Path(save_directory), max_shard_size=max_shard_size))
+                writer.add_rest(rest)
         for name, layer in layers.items():
             whole = {key: gather(layer, key, unsharded(t)) for key, t in spread[name].items() if key != "placement"}
             with step(None):

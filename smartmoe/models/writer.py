@@ -1,79 +1,154 @@
-"""Write a model as one safetensors folder, a shard at a time."""
+"""Write a model as one safetensors folder, a shard at a time, so that it opens as the old model or as the new one."""
 
 import json
 import re
+import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from huggingface_hub import split_torch_state_dict_into_shards
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
-from smartmoe.models.folders import FORMAT_VERSION, INDEX, OWN_INDEX, is_upcycled
+from smartmoe.checkpoint.folder import flush
+from smartmoe.models.files import read_json
+from smartmoe.models.folders import CONFIG, FORMAT_VERSION, index_name, pointer_key, shards_of, weights_file
 
-OUR_FILES = re.compile(r"(model|smartmoe)(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
+STAGING = ".saving-"
 
-plain_save: Any = PreTrainedModel.save_pretrained  # before `adapt_transformers` wraps it
+plain_save: Any = PreTrainedModel.save_pretrained  # before `adopt_transformers` wraps it
 
 
 class Writer:
-    """Collects shards in a hidden folder, so that a failed save leaves an earlier one as it was."""
+    """Collects shards in a hidden folder. The options are those of transformers' `save_pretrained`."""
 
-    def __init__(self, model: PreTrainedModel, staging: Path) -> None:
-        self.model, self.staging = model, staging
+    def __init__(
+        self,
+        model: PreTrainedModel,
+        staging: Path,
+        max_shard_size: int | str = "5GB",
+        variant: str | None = None,
+        save_original_format: bool = True,
+    ) -> None:
+        self.model, self.staging, self.variant = model, staging, variant
+        self.max_shard_size, self.original_format = max_shard_size, save_original_format
         self.shards: list[Path] = []
 
-    def add_rest(self, state: dict[str, Tensor], max_shard_size: int | str = "5GB") -> None:
+    def add_rest(self, state: dict[str, Tensor]) -> None:
         """The weights that are not spread, and the configs."""
-        plain_save(self.model, self.staging, state_dict=state, max_shard_size=max_shard_size)
-        (self.staging / INDEX).unlink(missing_ok=True)
+        options = {"max_shard_size": self.max_shard_size, "save_original_format": self.original_format}
+        plain_save(self.model, self.staging, state_dict=state, **options)
+        (self.staging / index_name({})).unlink(missing_ok=True)
         for path in sorted(self.staging.glob("*.safetensors")):
-            self.shards.append(path.rename(self.next_shard()))
+            self.shards.append(path.rename(self._next_shard()))
 
     def add(self, state: dict[str, Tensor]) -> None:
-        state = {key: tensor.contiguous() for key, tensor in revert_weight_conversion(self.model, state).items()}
-        save_file(state, self.next_shard(), {"format": "pt"})
-        self.shards.append(self.next_shard())
+        state = revert_weight_conversion(self.model, state) if self.original_format else state
+        state = {key: tensor.contiguous() for key, tensor in state.items()}
+        split = split_torch_state_dict_into_shards(state, max_shard_size=self.max_shard_size)
+        for keys in split.filename_to_tensors.values():
+            save_file({key: state[key] for key in keys}, self._next_shard(), {"format": "pt"})
+            self.shards.append(self._next_shard())
 
-    def next_shard(self) -> Path:
+    def _next_shard(self) -> Path:
         return self.staging / f"{len(self.shards)}.shard"
 
     def publish(self, folder: Path) -> None:
-        index_name = OWN_INDEX if is_upcycled(self.model.config) else INDEX
-        weight_map: dict[str, str] = {}
-        for number, shard in enumerate(self.shards, 1):
-            name = f"{index_name.split('.')[0]}-{number:05}-of-{len(self.shards):05}.safetensors"
-            with safe_open(shard.rename(self.staging / name), "pt") as file:
-                weight_map |= dict.fromkeys(file.keys(), name)
-        size = sum(path.stat().st_size for path in self.staging.glob("*.safetensors"))
-        index = {"metadata": {"smartmoe_format": FORMAT_VERSION, "total_size": size}, "weight_map": weight_map}
-        (self.staging / index_name).write_text(json.dumps(index, indent=2, sort_keys=True))
-        # Without an index the folder does not open, so old and new shards are never read as one model.
-        earlier = sorted(path for path in folder.iterdir() if OUR_FILES.fullmatch(path.name))
-        for path in (path for path in earlier if path.suffix == ".json"):
-            path.unlink()
-        new = sorted(self.staging.iterdir(), key=lambda path: path.name == index_name)
-        for path in new:
+        """The config and the weights have to change at one stroke.
+
+        So the new config first comes with an entry that names a temporary copy of the new index.
+        """
+        settings = read_json(self.staging / CONFIG)
+        index = self.staging / index_name(settings, self.variant)
+        self._write_index(index, folder)
+        for path in self.staging.iterdir():
+            flush(path)
+        for path in self.shards:
             path.replace(folder / path.name)
-        for name in {path.name for path in earlier} - {path.name for path in new}:
-            (folder / name).unlink(missing_ok=True)
+        if (folder / CONFIG).exists() and not self.variant:  # variants share a config
+            pending = f"{self.staging.name[1:]}.safetensors.index.json"
+            self._put(index.read_text(), folder / pending)
+            self._put(json.dumps(settings | {pointer_key(settings): pending}, indent=2), folder / CONFIG)
+        for path in sorted(self.staging.iterdir(), key=lambda path: path.name == CONFIG):
+            if path.name == CONFIG:  # a lone file of weights would be read in place of the index
+                (folder / f"model{_infix(self.variant)}.safetensors").unlink(missing_ok=True)
+            path.replace(folder / path.name)
+        flush(folder)
+
+    def _write_index(self, index: Path, folder: Path) -> None:
+        """Also names the shards, so that none takes the place of one of the old model's."""
+        stem, total = index.name.split(".")[0] + _infix(self.variant), len(self.shards)
+        for attempt in count():
+            tag = f"-{attempt}" if attempt else ""
+            names = [f"{stem}{tag}-{number:05}-of-{total:05}.safetensors" for number in range(1, total + 1)]
+            if not any((folder / name).exists() for name in names):
+                break
+        self.shards = [shard.rename(self.staging / name) for shard, name in zip(self.shards, names)]
+        weight_map: dict[str, str] = {}
+        for shard in self.shards:
+            shutil.copymode(self.staging / CONFIG, shard)  # safetensors lets only the owner read
+            with safe_open(shard, "pt") as file:
+                weight_map |= dict.fromkeys(file.keys(), shard.name)
+        metadata = {"smartmoe_format": FORMAT_VERSION, "total_size": sum(path.stat().st_size for path in self.shards)}
+        index.write_text(json.dumps({"metadata": metadata, "weight_map": weight_map}, indent=2, sort_keys=True))
+
+    def _put(self, text: str, path: Path) -> None:
+        (draft := self.staging / "draft").write_text(text)
+        flush(draft)
+        draft.replace(path)
+        flush(path.parent)
 
 
 @contextmanager
-def writing(model: PreTrainedModel, folder: Path) -> Iterator[Writer]:
+def writing(model: PreTrainedModel, folder: Path, variant: str | None = None, **options: Any) -> Iterator[Writer]:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".saving-", dir=folder) as staging:
-        yield (writer := Writer(model, Path(staging)))
+    _remove_leftovers(folder, variant)
+    try:
+        yield (writer := Writer(model, Path(tempfile.mkdtemp(prefix=STAGING, dir=folder)), variant=variant, **options))
         writer.publish(folder)
+    except SafetensorError as error:
+        raise OSError(f"could not save to {folder}: {error}") from error
+    finally:
+        _remove_leftovers(folder, variant)
+
+
+def is_vacant(folder: Path) -> bool:
+    """Whether it is missing, or empty but for what a killed save has left."""
+    if not folder.is_dir():
+        return not folder.exists()
+    return not any(folder.iterdir()) or (any(folder.glob(f"{STAGING}*")) and not (folder / CONFIG).exists())
+
+
+def _remove_leftovers(folder: Path, variant: str | None) -> None:
+    """Remove the files of unfinished and of replaced saves: those that opening the folder does not read."""
+    for staging in folder.glob(f"{STAGING}*"):
+        shutil.rmtree(staging, ignore_errors=True)
+    infix = re.escape(_infix(variant))
+    weights = rf"(model|smartmoe){infix}((-\d+)?-\d{{5}}-of-\d{{5}})?\.safetensors"
+    indices = rf"(model|smartmoe|{STAGING[1:]}\w+)\.safetensors\.index{infix}\.json"
+    with suppress(OSError, ValueError):  # of a damaged folder it is unknown what is needed
+        path = weights_file(folder, read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}, variant)
+        if path is None and (folder / CONFIG).exists():
+            return
+        needed = {path, *shards_of(path)} if path else set()
+        for other in set(folder.iterdir()) - needed:
+            if re.fullmatch(f"{weights}|{indices}", other.name):
+                other.unlink()
+
+
+def _infix(variant: str | None) -> str:
+    return f".{variant}" if variant else ""
 
 
 def untied(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """Drop the tied copies now: gathered from FSDP2's shards, they would no longer share memory."""
-    tensors = model.state_dict(keep_vars=True)
+    tensors = dict(model.named_parameters(remove_duplicate=False)) | dict(model.named_buffers(remove_duplicate=False))
     copies = {copy for copy, source in model.all_tied_weights_keys.items() if tensors.get(copy) is tensors.get(source)}
     return {key: tensor for key, tensor in state.items() if key not in copies}
