@@ -1,7 +1,8 @@
 """Time one smartmoe layer beside blocking schedules, DeepSpeed if it is installed, and the experts alone.
 
     torchrun --nproc-per-node=8 profiling/benchmark.py 8192,4096,1024,8,8 --dtype bfloat16
-    python profiling/slow_link.py none python profiling/benchmark.py top2 --wire 1
+    python profiling/slow_link.py none python profiling/benchmark.py top2 --wire 1 --bytes
+    python profiling/slow_link.py none python profiling/benchmark.py --wire 1 --summary    # the README's table
 
 All contenders get the same tokens, router and link, and take turns. A step is forward and backward, or forward alone
 for up to 64 tokens. Times are medians of the slowest rank's.
@@ -17,8 +18,8 @@ import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import NamedTuple
+from itertools import accumulate, product
+from typing import Any, NamedTuple
 
 import slow_link
 import torch
@@ -34,7 +35,10 @@ from smartmoe.launch import launched
 from smartmoe.planner.simulate import Workload, simulate
 
 BLOCKING = "all_to_all", "all_gather"
+NO_OVERLAP = "smartmoe, overlap=False"
 TCP_PAYLOAD = 1448 / 1514  # of an Ethernet frame
+
+Race = dict[str, Any]  # what one shape gave, as `--json` prints it
 
 
 class Shape(NamedTuple):
@@ -53,10 +57,15 @@ SHAPES = {
     "skew": Shape(8192, 256, 512, 4, 2, 3),
     "decode": Shape(4, 1024, 512, 16, 8),
 }
+TITLES = dict(zip(SHAPES, ["1 large expert a rank", "top-2 of 8", "top-8 of 64", "one hot expert", "decoding"]))
 
 
 def parse_shape(text: str) -> Shape:
     return SHAPES.get(text) or Shape(*map(int, text.split(",")))
+
+
+def name_of(shape: Shape) -> str:
+    return next((name for name, known in SHAPES.items() if known == shape), ",".join(map(str, shape)))
 
 
 @dataclass
@@ -123,7 +132,7 @@ def build(
     serial.settings.overlap, serial.settings.wire_bits = False, None
     entries = {
         "smartmoe": (layer, layer),
-        "smartmoe, overlap=False": (serial, serial),
+        NO_OVERLAP: (serial, serial),
         "all_to_all": (blocking, blocking.all_to_all),
         "all_gather": (blocking, blocking.all_gather),
     }
@@ -132,7 +141,8 @@ def build(
         custom = smartmoe.FMoE(None, shape.d_model, dist.get_world_size(), expert=copies, **options)
         custom.gate = copy.deepcopy(layer.gate)
         entries["smartmoe, modules"] = custom.train(training), custom
-    if deepspeed and importlib.util.find_spec("deepspeed"):
+    # DeepSpeed pads every expert to the busiest one's load, which for a hot expert takes gigabytes.
+    if deepspeed and not shape.pull and importlib.util.find_spec("deepspeed"):
         entries["deepspeed"] = deepspeed_layer(blocking)
     contenders = {name: Contender(*entry, batches, training) for name, entry in entries.items()}
     each = -(-shape.tokens * shape.top_k // shape.local_experts)
@@ -161,7 +171,8 @@ def measure(contenders: dict[str, Contender], args: argparse.Namespace) -> dict[
     for name in "smartmoe", "all_gather":
         error = (contenders[name].step() - want).norm() / want.norm()
         assert error < (1e-4 if args.dtype == "float32" and not args.wire_bits else 0.15), f"{name} is off by {error}"
-    times = [{name: each.seconds(turn) for name, each in contenders.items()} for turn in range(2 + args.rounds)][2:]
+    rounds = args.rounds or (5 if contenders["smartmoe"].training else 51)
+    times = [{name: each.seconds(turn) for name, each in contenders.items()} for turn in range(2 + rounds)][2:]
     medians = {name: statistics.median(each[name] for each in times) for name in contenders}
     baseline = min(medians[name] for name in BLOCKING)
     results = {name: {"ms": 1e3 * seconds, "times as fast": baseline / seconds} for name, seconds in medians.items()}
@@ -185,53 +196,106 @@ def predicted_seconds(ours: Contender, shape: Shape, mbit: float | None) -> floa
     return simulate(work, size, per_node, link, speed, costs.overheads).smartmoe
 
 
-def show(title: str, results: dict[str, dict[str, float]]) -> None:
-    table = Table("", *results["smartmoe"], title=title, caption="against the faster blocking schedule")
-    for name, figures in results.items():
-        table.add_row(name, *(f"{figure:.2f}" for figure in figures.values()))
-    Console().print(table)
-
-
-def race(shape: Shape, args: argparse.Namespace, device: torch.device) -> None:
+def race(shape: Shape, args: argparse.Namespace, device: torch.device, onednn: bool) -> Race:
+    """Without `onednn`, torch's oneDNN is off, so that all contenders multiply with the same library on a CPU."""
     ranks, settings = dist.get_world_size(), {"chunks": args.chunks, "wire_bits": args.wire_bits}
-    contenders = build(shape, device, getattr(torch, args.dtype), args.modules, not args.no_deepspeed, **settings)
+    if args.wire or args.summary:  # smartmoe measures a group's link and GEMMs once, and each race has its own
+        settings["moe_group"] = dist.new_group()
+    deepspeed = not args.no_deepspeed and not (args.summary and onednn)
+    contenders = build(shape, device, getattr(torch, args.dtype), args.modules, deepspeed, **settings)
+    if args.summary:
+        del contenders[NO_OVERLAP]
+    torch.backends.mkldnn.enabled = onednn
     mbit = slow_the_link(contenders, shape, args.wire) if args.wire else None
     results = measure(contenders, args)
-    if dist.get_rank():
+    predicts = ranks > 1 and dist.get_rank() == 0
+    predicted = 1e3 * predicted_seconds(contenders["smartmoe"], shape, mbit) if predicts else None
+    facts = {"shape": shape, "ranks": ranks, "device": device.type, "dtype": args.dtype, "onednn": onednn}
+    return facts | {"mbit": mbit, "predicted_ms": predicted, "results": results}
+
+
+def show(race: Race, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(race), flush=True)
         return
-    predicted = 1e3 * predicted_seconds(contenders["smartmoe"], shape, mbit) if ranks > 1 else None
-    facts = {"shape": shape, "ranks": ranks, "device": device.type, "dtype": args.dtype, "mbit": mbit}
-    if args.json:
-        print(json.dumps(facts | {"predicted_ms": predicted, "results": results}), flush=True)
-        return
-    link = f", {mbit:.0f} Mbit/s" if mbit else ""
-    show(f"{','.join(map(str, shape))}: {ranks} ranks, {device.type}, {args.dtype}{link}", results)
-    if predicted:
-        print(f"The simulator's prediction for smartmoe: {predicted:.2f} ms")
+    setting = f", {race['mbit']:.0f} Mbit/s" if race["mbit"] else ""
+    setting += "" if race["onednn"] else ", no oneDNN"
+    title = f"{name_of(race['shape'])}: {race['ranks']} ranks, {race['device']}, {race['dtype']}{setting}"
+    table = Table("", *race["results"]["smartmoe"], title=title, caption="against the faster blocking schedule")
+    for name, figures in race["results"].items():
+        table.add_row(name, *(f"{figure:.2f}" for figure in figures.values()))
+    Console().print(table)
+    if race["predicted_ms"]:
+        print(f"The simulator's prediction for smartmoe: {race['predicted_ms']:.2f} ms")
+
+
+def milliseconds(race: Race, *names: str) -> float | None:
+    """The time of the fastest of these contenders, if any of them ran."""
+    return min((race["results"][name]["ms"] for name in names if name in race["results"]), default=None)
+
+
+def show_summary(races: list[Race]) -> None:
+    """Print the tables of README.md and docs/benchmarks.md, in Markdown."""
+
+    def ratio(race: Race, *rivals: str) -> str:
+        theirs = milliseconds(race, *rivals)
+        return f"{theirs / milliseconds(race, 'smartmoe'):.2f}" if theirs else ""
+
+    def table(head: list[str], rows: list[list[str]]) -> None:
+        print("", *(f"| {' | '.join(row)} |" for row in (head, ["---"] * len(head), *rows)), sep="\n")
+
+    def details(race: Race) -> list[str]:
+        ours, predicted = milliseconds(race, "smartmoe"), race["predicted_ms"]
+        times = milliseconds(race, *BLOCKING), ours, milliseconds(race, "deepspeed")
+        return [
+            f"`{name_of(race['shape'])}`",
+            "on" if race["onednn"] else "off",
+            f"{race['mbit']:.0f}" if race["mbit"] else "",
+            *(f"{ms:.1f} ms" if ms else "" for ms in times),
+            ratio(race, *BLOCKING),
+            f"{predicted / ours - 1:+.0%}" if predicted else "",
+        ]
+
+    equal, default = ([race for race in races if race["onednn"] == onednn] for onednn in (False, True))
+    rows = [
+        ["the faster blocking schedule, with equal GEMMs", *(ratio(race, *BLOCKING) for race in equal)],
+        ["DeepSpeed's `MoE`, with equal GEMMs", *(ratio(race, "deepspeed") for race in equal)],
+        ["the faster blocking schedule, with oneDNN on", *(ratio(race, *BLOCKING) for race in default)],
+    ]
+    names = (name_of(race["shape"]) for race in equal)
+    table(["Times as fast as", *(TITLES.get(name, name) for name in names)], [row for row in rows if any(row[1:])])
+    head = ["Shape", "oneDNN", "Mbit/s", "Baseline", "smartmoe", "DeepSpeed", "Ratio", "Simulator's error"]
+    table(head, [details(race) for race in equal + default])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", type=parse_shape, nargs="+", help=f"{', '.join(SHAPES)} or {','.join(Shape._fields)}")
+    shapes = f"{', '.join(SHAPES)} or {','.join(Shape._fields)}; by default all of the named ones"
+    parser.add_argument("shapes", type=parse_shape, nargs="*", default=SHAPES.values(), help=shapes)
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], default="float32")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, help="timed steps; by default 5, or 51 for forward alone")
     parser.add_argument("--wire", type=float, help="under slow_link.py: the wire's time over the experts'")
     parser.add_argument("--chunks", type=int)
     parser.add_argument("--wire-bits", type=int, choices=[8])
     parser.add_argument("--bytes", action="store_true", help="also measure peak memory and the bytes on the link")
     parser.add_argument("--modules", action="store_true", help="also time the experts as the user's own modules")
     parser.add_argument("--no-deepspeed", action="store_true")
+    parser.add_argument("--no-onednn", action="store_true", help="on a CPU, give all contenders the same GEMMs")
+    parser.add_argument("--summary", action="store_true", help="run with oneDNN off and on, and end with two tables")
     parser.add_argument("--json", action="store_true")
     args = parser.parse_args()
     if args.wire and slow_link.bytes_sent() is None:
         parser.error("--wire works only under profiling/slow_link.py")
-    if args.wire and len(args.shapes) > 1:
-        parser.error("--wire takes one shape, since smartmoe measures the link only once")
     with launched() as device:
         if not dist.is_initialized():
             parser.error("launch this with torchrun or profiling/slow_link.py")
-        for shape in args.shapes:
-            race(shape, args, device)
+        races = []
+        for shape, onednn in product(args.shapes, (False, True) if args.summary else (not args.no_onednn,)):
+            races.append(race(shape, args, device, onednn))
+            if dist.get_rank() == 0:
+                show(races[-1], args.json)
+        if args.summary and dist.get_rank() == 0:
+            show_summary(races)
 
 
 if __name__ == "__main__":

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from ranks import PATIENCE, free_port
 
 ROOT = Path(__file__).parents[1]
@@ -30,3 +31,14 @@ def test_the_benchmark_on_three_ranks():
     lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=90 * PATIENCE).splitlines()
     races = [json.loads(line) for line in lines]
     assert [(race["ranks"], race["shape"][0], len(race["results"])) for race in races] == [(3, 4, 6), (3, 100, 6)]
+
+
+def test_the_benchmarks_summary_has_the_ratios_of_its_races():
+    job = "profiling/benchmark.py 4,16,16,2,2 100,16,16,2,3 --rounds 1 --no-deepspeed --summary --json"
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", *job.split()]
+    lines = subprocess.check_output(command, cwd=ROOT, text=True, timeout=90 * PATIENCE).splitlines()
+    races = [json.loads(line) for line in lines[:4]]
+    rows = [line.strip("| ").split(" | ") for line in lines if line.startswith("| the faster blocking")]
+    for onednn, (_, *ratios) in zip((False, True), rows, strict=True):
+        expected = [race["results"]["smartmoe"]["times as fast"] for race in races if race["onednn"] == onednn]
+        assert list(map(float, ratios)) == pytest.approx(expected, abs=0.006)
