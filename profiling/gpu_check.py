@@ -1,9 +1,10 @@
 """Check on real GPUs what the tests can only simulate. One GPU is enough, and it takes at most 8 minutes.
 
-    python profiling/gpu_check.py [--out FOLDER]
+    python profiling/gpu_check.py [--out FOLDER] [STAGE ...]
 
-It needs smartmoe's dependencies and a C++ compiler, but no installation, toolkit or network. Ranks that share a GPU
-take turns on it, so only the stages with a GPU for each rank say anything about speed.
+It needs torch, numpy, rich and a C++ compiler, but no installation, toolkit or network. The stages run in the order of
+their value, and each result is added to results.txt at once, so a run that is cut short still tells what it found.
+Ranks that share a GPU take turns on it, so only the stages with a GPU for each rank say anything about speed.
 """
 
 import argparse
@@ -14,18 +15,19 @@ import sys
 import sysconfig
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-ALONE = ["exchange_in_graph", "exchange_beside_gemm", "reference", "host_syncs", "layer_in_graph"]
-TOGETHER = ["reference", "stream_race", "host_syncs", "layer_in_graph", "layer_trace"]
-FOUR = ["reference", "shadows_and_relays"]
-AFTER_TUNING_SECONDS = 70
+# Tokens, width, expert width, experts and top-k: Qwen3-30B-A3B's layer, Mixtral's, and the three that SonicMoE reports.
+SHAPES = (
+    *("8192,2048,768,128,8", "8192,4096,14336,8,2"),
+    *("24576,1536,256,128,8", "24576,1536,1024,32,2", "32768,4096,512,128,8"),
+)
+REHEARSAL_SHAPE = "256,64,32,8,2"
 
 
 class Session:
@@ -34,64 +36,107 @@ class Session:
     def __init__(self, out: Path, seconds: float, cpu: bool) -> None:
         self.out, self.deadline, self.cpu = out, time.monotonic() + seconds, cpu
         self.gpus = 0 if cpu else torch.cuda.device_count()
-        self.problems: list[str] = []
+        self.stage, self.problems = "", list[str]()
+        self.connected: dict[int, bool] = {}  # by the number of ranks, once they have tried
+        self.extension_is_built: bool | None = None
         paths = [ROOT, ROOT / "tests", *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths)), "PYTHONUNBUFFERED": "1"}
+        self.environment |= {"COLUMNS": "120"} | ({"CUDA_VISIBLE_DEVICES": ""} if cpu else {})
+
+    def say(self, text: str) -> None:
+        print(text, flush=True)
+        with (self.out / "results.txt").open("a") as results:
+            print(text, file=results)
+
+    def complain(self, problem: str) -> None:
+        self.problems.append(f"{self.stage}: {problem}")
+        self.say(f"  PROBLEM {problem}")
 
     def run(
-        self, name: str, command: Sequence[object], seconds: float, ranks: Sequence[dict[str, str]] = ({},)
-    ) -> bool:
-        """One process for each of `ranks`, which are additions to the environment."""
-        deadline, log = min(self.deadline, time.monotonic() + seconds), self.out / f"{name.replace(' ', '-')}.log"
+        self,
+        command: Sequence[object],
+        seconds: float,
+        ranks: Sequence[dict[str, str]] = ({},),
+        findings: Path | None = None,
+    ) -> tuple[str | None, list[str]]:
+        """Start one process for each of `ranks`, which are additions to the environment.
+
+        The lines that they write to `findings`, or else all their output, go to the results as they come.
+        Returns what went wrong, if anything did, and those lines.
+        """
+        deadline, log = min(self.deadline, time.monotonic() + seconds), self.out / f"{self.stage}.log"
+        if deadline <= time.monotonic():
+            return "no time was left", []
+        lines: list[str] = []
         with ExitStack() as stack:
             output, processes = stack.enter_context(log.open("a")), []
-            for variables in ranks if deadline > time.monotonic() else ():
+            news = stack.enter_context((findings or log).open(errors="replace"))
+            news.seek(0, os.SEEK_END)
+            for variables in ranks:
                 options = {"env": self.environment | variables, "stdout": output, "stderr": output, "cwd": ROOT}
                 processes.append(subprocess.Popen(list(map(str, command)), start_new_session=True, **options))
                 stack.callback(stop, processes[-1])
-            while None in (codes := [each.poll() for each in processes]) and not any(codes):
-                if time.monotonic() > deadline:
+            while True:
+                codes = [each.poll() for each in processes]
+                for line in news.read().splitlines():
+                    lines.append(line)
+                    self.say(f"  {line}")
+                if None not in codes or any(codes) or time.monotonic() > deadline:
                     break
                 time.sleep(0.1)
-        if codes and set(codes) == {0}:
-            return True
-        self.problems.append(f"{name}: {'failed' if any(codes) else 'out of time'}, see {log}")
-        print(f"  PROBLEM {self.problems[-1]}", *log.read_text(errors="replace").splitlines()[-15:], sep="\n    ")
-        return False
+        if set(codes) == {0}:
+            return None, lines
+        if findings:
+            self.say("\n".join(f"    | {line}" for line in log.read_text(errors="replace").splitlines()[-15:]))
+        return f"{'failed' if any(codes) else 'ran out of time'}, see {log}", lines
 
-    def show(self, name: str, command: Sequence[object], seconds: float) -> None:
-        print(name)
-        if self.run(name, command, seconds):
-            print((self.out / f"{name.replace(' ', '-')}.log").read_text(errors="replace"))
+    def show(self, name: str, command: Sequence[object], seconds: float) -> bool:
+        problem, _ = self.run(command, seconds)
+        if problem:
+            self.complain(f"{name} {problem}")
+        return not problem
 
     def probe(self, size: int, probes: Sequence[str], seconds: float) -> None:
         """After a failure the ranks are out of step, so new ones take over the remaining probes."""
         shared = size > self.gpus > 0
-        name = f"{size} on one GPU" if shared else f"{size} on {'the CPU' if self.cpu else 'their own GPUs'}"
-        print(f"ranks: {name}")
-        deadline, probes = time.monotonic() + seconds, ["exchange", *probes]
+        where = "the CPU" if self.cpu else "one GPU" if shared or size == 1 else "a GPU each"
+        self.say(f"  {size} rank{'s' * (size > 1)} on {where}")
+        deadline, probes = time.monotonic() + seconds, list(probes)
         while probes:
             with tempfile.TemporaryDirectory() as folder:
                 passed = Path(folder, "passed")
                 passed.touch()
                 command = [sys.executable, ROOT / "profiling" / "gpu_probes.py", folder, self.out / f"traces-{size}"]
                 ranks = [self.rank_variables(rank, size, shared) for rank in range(size)]
-                fine = self.run(name, [*command, *probes], deadline - time.monotonic(), ranks)
-                lines = passed.read_text().splitlines()
-            for line in lines:
-                print(f"  ok {line}")
-            if not fine:
-                self.problems[-1] += f" (at {[*probes, 'the exit'][len(lines)]})"
-            hopeless = (probes[0] == "exchange" and not lines) or time.monotonic() > deadline
-            probes = [] if hopeless else probes[len(lines) + 1 :]
+                problem, lines = self.run([*command, *probes], deadline - time.monotonic(), ranks, passed)
+            if problem:
+                self.complain(f"on {size}, {[*probes, 'the exit'][len(lines)]} {problem}")
+            if probes[0] == "exchange":
+                self.connected[size] = bool(lines)
+            probes = probes[len(lines) + 1 :]
+            if probes and (self.connected.get(size) is False or time.monotonic() > min(deadline, self.deadline)):
+                return self.complain(f"on {size}, these did not run: {', '.join(probes)}")
+
+    def probe_connected(self, size: int, probes: Sequence[str], seconds: float) -> None:
+        """For probes that send something. They do not wait for ranks that have failed to connect before."""
+        if not self.build_extension() or self.connected.get(size) is False:
+            return self.complain(f"on {size}, these did not run: {', '.join(probes)}")
+        self.probe(size, probes if size in self.connected else ["exchange", *probes], seconds)
+
+    def build_extension(self) -> bool:
+        if self.extension_is_built is None:
+            target = ROOT / "smartmoe" / "transport" / f"_streams{sysconfig.get_config_var('EXT_SUFFIX')}"
+            newest = max(source.stat().st_mtime for source in ROOT.glob("cuda/*.[ch]*"))
+            fresh = target.exists() and target.stat().st_mtime >= newest
+            self.extension_is_built = fresh or self.show("building the stream manager", build_command(target), 90)
+        return self.extension_is_built
 
     def rank_variables(self, rank: int, size: int, shared: bool) -> dict[str, str]:
         device = "cpu" if self.cpu else f"cuda:{0 if shared else rank}"
         variables = {"RANK": str(rank), "WORLD_SIZE": str(size), "DEVICE": device, "GLOO_SOCKET_IFNAME": "lo"}
-        if not self.cpu:
-            variables |= {"SMARTMOE_TRANSPORT": "native", "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
+        variables |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_DEBUG": os.environ.get("NCCL_DEBUG", "WARN")}
         if shared:  # NCCL refuses two ranks on one GPU, unless it believes that they are on different hosts
-            variables |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
+            variables |= {"NCCL_HOSTID": f"rank-{rank}", "NCCL_IB_DISABLE": "1"}
         return variables
 
 
@@ -108,43 +153,75 @@ def build_command(target: Path) -> list[object]:
     return [os.environ.get("CXX", "c++"), *flags, *sorted(ROOT.glob("cuda/*.cpp")), "-o", target, "-ldl"]
 
 
-def check(session: Session) -> None:
-    python, gpus = sys.executable, session.gpus
-    extension = ROOT / "smartmoe" / "transport" / f"_streams{sysconfig.get_config_var('EXT_SUFFIX')}"
-    if not extension.exists() or extension.stat().st_mtime < max(each.stat().st_mtime for each in ROOT.glob("cuda/*")):
-        session.show("building the stream manager", build_command(extension), 90)
-    session.probe(1, ALONE, 90)
-    session.probe(2, [*TOGETHER, "stalled_peer"], 150)
-    session.probe(max(4, gpus), FOUR, 75)
-    if gpus > 1:
-        torchrun = [python, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={gpus}"]
+def layers(session: Session) -> None:
+    """Layers against the per-token loop, with the kernels that users get."""
+    session.probe(1, ["reference", "no_fallback", "host_syncs", "layer_in_graph"], 120)
+
+
+def experts(session: Session) -> None:
+    """The experts' speed and host time, beside a plain grouped_mm layer."""
+    shapes = [REHEARSAL_SHAPE] if session.cpu else SHAPES
+    session.show("the comparison", [sys.executable, "profiling/experts.py", *shapes, "--transformers"], 75)
+
+
+def nccl(session: Session) -> None:
+    """Real NCCL between ranks."""
+    graphs = ["exchange_in_graph", "layer_in_graph"]
+    session.probe_connected(2, ["reference", "stream_race", "host_syncs", *graphs, "one_context", "no_fallback"], 110)
+    session.probe_connected(max(4, session.gpus), ["shadows_and_nodes", "reference"], 70)
+
+
+def wrappers(session: Session) -> None:
+    """Training steps under DDP and FSDP2, whose communicators run beside ours."""
+    session.probe_connected(2, ["ddp", "fsdp"], 50)
+
+
+def overlap(session: Session) -> None:
+    """Traces in which the exchange runs beside the experts."""
+    session.probe_connected(1, ["exchange_beside_gemm"], 35)
+    session.probe_connected(2, ["layer_trace"], 45)
+    if session.gpus > 1:
+        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={session.gpus}"]
         benchmark = ["profiling/benchmark.py", "8192,4096,1024,8,8", "--dtype", "bfloat16", "--no-deepspeed"]
-        session.show("benchmark", [*torchrun, *benchmark], 75)
-    if gpus and torch.cuda.get_device_capability() >= (8, 0) and find_spec("triton"):
-        tuning = [python, "-m", "smartmoe.experts.kernels", "--dtype", "bfloat16"]
-        session.show("kernels", tuning, session.deadline - time.monotonic() - AFTER_TUNING_SECONDS)
-        session.probe(1, ["reference"], 40)  # now with the kernels that won
-    if gpus:
-        session.show("experts", [python, "profiling/experts.py"], float("inf"))
+        session.show("the benchmark", [*torchrun, *benchmark], 75)
+
+
+def faults(session: Session) -> None:
+    """A stalled peer ends in an error that names it."""
+    session.probe_connected(2, ["stalled_peer"], 50)
+
+
+def tuning(session: Session) -> None:
+    """Every kernel on all its trials, and the Triton GEMMs' speed."""
+    session.probe(1, ["kernels"], float("inf"))
+
+
+STAGES: dict[str, Callable[[Session], None]] = {
+    stage.__name__: stage for stage in (layers, experts, nccl, wrappers, overlap, faults, tuning)
+}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check", help="for logs and traces")
+    parser.add_argument("stages", nargs="*", metavar="STAGE", help=f"of {', '.join(STAGES)}; by default all")
+    parser.add_argument("--out", type=Path, default=ROOT / "build" / "gpu-check", help="for results, logs and traces")
     parser.add_argument("--minutes", type=float, default=8)
     parser.add_argument("--cpu", action="store_true", help="rehearse on gloo, without what needs a GPU")
     args = parser.parse_args()
+    if unknown := [name for name in args.stages if name not in STAGES]:
+        parser.error(f"there is no stage {unknown[0]!r}; choose from {', '.join(STAGES)}")
     if not (args.cpu or torch.cuda.is_available()):
         parser.error("torch sees no GPU")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # so that the ranks are stopped too
     args.out.mkdir(parents=True, exist_ok=True)
     out = Path(tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M-"), dir=args.out.resolve()))
     session = Session(out, 60 * args.minutes - 10, args.cpu)
-    sys.stdout.reconfigure(line_buffering=True)
-    print(
-        f"torch {torch.__version__} on {[torch.cuda.get_device_name(gpu) for gpu in range(session.gpus)] or 'the CPU'}"
-    )
-    check(session)
-    print(*session.problems or ["Everything passed."], f"Logs and traces are in {out}", sep="\n")
+    devices = ", ".join(torch.cuda.get_device_name(gpu) for gpu in range(session.gpus)) or "the CPU"
+    session.say(f"torch {torch.__version__} on {devices}; results, logs and traces go to {out}")
+    for session.stage in args.stages or STAGES:
+        session.say(f"\n{session.stage}: {STAGES[session.stage].__doc__}")
+        STAGES[session.stage](session)
+    session.say("\n".join(["", *(session.problems or ["Everything passed."])]))
     return int(bool(session.problems))
 
 

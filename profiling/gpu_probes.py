@@ -3,9 +3,11 @@
 import os
 import sys
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cached_property
 from pathlib import Path
 from unittest import mock
 
@@ -13,7 +15,10 @@ import torch
 import torch.distributed as dist
 from reference import Case, always_hierarchical
 from torch import Tensor
+from training import small_model
 
+from smartmoe.experts.kernels.choice import describe
+from smartmoe.experts.kernels.verify import compare_with_twins as compare_with_references
 from smartmoe.experts.paths import groups_on_device
 from smartmoe.report import runs, summary
 from smartmoe.trace.recorder import record
@@ -25,6 +30,12 @@ from smartmoe.transport.nodes import Nodes
 
 STALL_SECONDS = 15  # a group's timeout must also let NCCL connect
 DELAY_CYCLES = 2_000_000  # about a millisecond
+WARNINGS: list[str] = []
+
+
+def note_warning(message: Warning | str, *_: object) -> None:
+    WARNINGS.append(str(message))
+    print(f"warning: {message}", file=sys.stderr)
 
 
 @dataclass
@@ -49,21 +60,37 @@ class DeviceCase(Case):
 
 
 def needs_gpu(probe: Callable[["Probes"], str]) -> Callable[["Probes"], str]:
-    return lambda self: probe(self) if self.ep_group.transport.name == "native" else "skipped: it needs a GPU"
+    return lambda self: probe(self) if self.on_gpu else "skipped: it needs a GPU"
 
 
 class Probes:
     def __init__(self, device: torch.device, traces: Path) -> None:
-        self.device, self.traces = device, traces
+        self.device, self.traces, self.on_gpu = device, traces, device.type == "cuda"
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
-        self.ep_group = ExpertGroup.of(dist.group.WORLD, device)
+
+    @cached_property
+    def ep_group(self) -> ExpertGroup:
+        """Made at first use, so that what needs no transport is checked even where none works."""
+        return ExpertGroup.of(dist.group.WORLD, self.device)
+
+    def capture(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Returns a function that replays `step` from a CUDA graph."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.no_grad(), torch.cuda.graph(graph):
+            result = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
 
     def case(self, tokens: int = 48, **options: object) -> DeviceCase:
         return DeviceCase(tuple(tokens + rank for rank in range(self.size)), device=self.device, **options)
 
-    def send(self, rows: Tensor, lane: int = 0, transport: Transport | None = None) -> Transfer:
+    def send(self, rows: Tensor, transport: Transport | None = None) -> Transfer:
         each = [len(rows) // self.size] * self.size
-        transfer = (transport or self.ep_group.transport).prepare(torch.empty_like(rows), each, each, lane)
+        transfer = (transport or self.ep_group.transport).prepare(torch.empty_like(rows), each, each)
         transfer.start(rows)
         return transfer
 
@@ -73,26 +100,36 @@ class Probes:
         return table[self.rank], table[:, self.rank]
 
     def exchange(self) -> str:
+        name = self.ep_group.transport.name
+        assert name == ("native" if self.on_gpu else "c10d"), f"the layers chose the {name} transport: {WARNINGS}"
         for width in 1, 1001, 1 << 20:
             sent, wanted = self.messages(width)
             assert torch.equal(self.send(sent).read(), wanted.cpu())
-            assert torch.equal(self.send(sent, lane=1).wait(), wanted)
+            assert torch.equal(self.send(sent).wait(), wanted)
         sent, began = self.messages(16)[0], time.perf_counter()
         for _ in range(100):
             self.send(sent).read()
-        return (
-            f"{self.ep_group.transport.name}, {(time.perf_counter() - began) * 1e4:.0f} us to send and read a few bytes"
-        )
+        return f"{name}, {(time.perf_counter() - began) * 1e4:.0f} us to send and read a few bytes"
 
     @needs_gpu
     def exchange_in_graph(self) -> str:
-        sent, graph = self.messages(1001)[0], torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graph):
-            arrived = self.send(sent).wait()
-        sent += 7
-        graph.replay()
-        assert torch.equal(arrived, self.messages(1001)[1] + 7)
-        return "a replay carries the new rows"
+        sent, wanted = (each.clone() for each in self.messages(1 << 18))  # NCCL registers no small message's buffer
+
+        def eager() -> Tensor:
+            return self.send(sent).wait()
+
+        replay = self.capture(eager)
+        for turn in range(1, 4):
+            sent += 1
+            step = replay if turn == 1 or (turn + self.rank) % 2 else eager
+            assert torch.equal(step(), wanted + turn)
+        return "a replay carries the new rows, also to a rank that runs eagerly"
+
+    @needs_gpu
+    def one_context(self) -> str:
+        used = [gpu for gpu in range(torch.cuda.device_count()) if torch._C._cuda_hasPrimaryContext(gpu)]
+        assert used == [self.device.index], f"rank {self.rank} has opened contexts on the GPUs {used}"
+        return "each rank has a context only on its own GPU"
 
     def overlap_in(self, step: Callable[[], object]) -> str:
         step()
@@ -131,7 +168,20 @@ class Probes:
         self.case(settings={"wire_bits": 8, "chunks": 2}).check()
         return f"outputs and gradients of {len(cases) + 1} layers equal the per-token loop's"
 
-    def shadows_and_relays(self) -> str:
+    def no_fallback(self) -> str:
+        """A probe of its own, so that one wrong kernel does not keep the others from running."""
+        ours = [text for text in WARNINGS if "smartmoe" in text]
+        assert not ours, "\n".join(ours)
+        return describe(self.device)
+
+    @needs_gpu
+    def kernels(self) -> str:
+        problems = compare_with_references(self.device)
+        assert not problems, "\n".join(problems)
+        return "each equals its reference implementation"
+
+    def shadows_and_nodes(self) -> str:
+        """Pairs of ranks play the nodes, from now on."""
         self.ep_group.costs.clear()
         self.ep_group.nodes, self.ep_group.link = Nodes([rank // 2 for rank in range(self.size)]), Link(1e-5, 1e3, 1e9)
         hot, phases = (0,) * 20 * self.size + tuple(range(2 * self.size)), set()
@@ -146,6 +196,22 @@ class Probes:
                 self.case(150, top_k=1, kind=kind, h=16, among=hot, settings={"chunks": 2}).check()
         assert {("shadow gradients", 0), ("dispatch", 1)} <= phases, phases
         return "equal the per-token loop's, on two lanes"
+
+    def wrapped(self, wrapper: str) -> str:
+        def trained(model: torch.nn.Module, part: Callable[[Tensor], Tensor]) -> torch.nn.Module:
+            small_model.train(model, torch.optim.SGD(model.parameters(), lr=0.1), range(3), part)
+            return model
+
+        model = small_model.wrap(small_model.Model(dist.group.WORLD).to(self.device), wrapper)
+        model = trained(model, lambda tokens: small_model.share(tokens).to(self.device))
+        small_model.assert_same_weights(model, trained(small_model.Model(), lambda tokens: tokens), check_device=False)
+        return "three steps leave the weights of one process that trains on all tokens"
+
+    def ddp(self) -> str:
+        return self.wrapped("ddp")
+
+    def fsdp(self) -> str:
+        return self.wrapped("fsdp")
 
     def train(self, layer: torch.nn.Module, inputs: list[Tensor]) -> list[Tensor]:
         x, ids, scores, grad = inputs
@@ -196,19 +262,16 @@ class Probes:
         return "replays of a token_bound step follow new tokens and routing"
 
     def replay_in_graph(self, case: DeviceCase) -> None:
-        layer, graph = case.check_inference(), torch.cuda.CUDAGraph()
-        captured = [each.detach() for each in case.inputs(self.rank)[:3]]
-        with torch.no_grad(), torch.cuda.graph(graph):
-            y = layer(*captured)
+        layer, captured = case.check_inference(), [each.detach() for each in case.inputs(self.rank)[:3]]
+        replay = self.capture(lambda: layer(*captured))
 
-        def replay(layer: torch.nn.Module, *inputs: Tensor) -> Tensor:
+        def call(layer: torch.nn.Module, *inputs: Tensor) -> Tensor:
             for place, value in zip(captured, inputs):
                 place.copy_(value)
-            graph.replay()
-            return y
+            return replay()
 
         for step in range(1, 4):
-            case.check_inference(layer, step, call=replay)
+            case.check_inference(layer, step, call=call)
 
     def layer_trace(self) -> str:
         tokens, d = (8192, 2048) if self.device.type == "cuda" else (512, 256)
@@ -238,15 +301,21 @@ def main(folder: str, traces: str, *names: str) -> None:
     torch.set_num_threads(1)  # the reference is many tiny operations
     if device.type == "cuda":
         torch.cuda.set_device(device)
-    backend, size = "nccl" if device.type == "cuda" else "gloo", int(os.environ["WORLD_SIZE"])
+    backend, size = None if device.type == "cuda" else "gloo", int(os.environ["WORLD_SIZE"])  # as most programs do
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=60), size, rank)
     probes = Probes(device, Path(traces))
+    warnings.showwarning = note_warning
     for name in names:
         began, found = time.monotonic(), getattr(probes, name)()
-        dist.all_reduce(everyone := torch.ones(1, device=device))
-        if everyone.item() == size and rank == 0:
+        if device.type == "cuda":
+            torch.cuda.synchronize()  # a kernel's fault belongs to this probe
+        if size > 1:
+            dist.all_reduce(everyone := torch.ones(1, device=device))
+            assert everyone.item() == size
+        if rank == 0:
+            verdict = "" if found.startswith("skipped") else "ok, "
             with Path(folder, "passed").open("a") as passed:
-                print(f"{name} ({time.monotonic() - began:.0f} s): {found}", file=passed)
+                print(f"{name} ({time.monotonic() - began:.0f} s): {verdict}{' '.join(found.split())}", file=passed)
     del probes
     dist.destroy_process_group()
 
