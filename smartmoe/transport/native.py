@@ -65,7 +65,7 @@ class NativeTransport(Transport):
         self.rank, self.size = group.rank(), group.size()
         self.lanes: dict[int, list[int]] = {}  # the ranks of each open lane
         first_id = self._share_id(0)
-        self.watchdog = Watchdog(self.manager, extension().Fault, group, first_id)
+        self.watchdog = Watchdog(self.manager, extension().Fault, self.index, group, first_id)
         weakref.finalize(self, self.watchdog.close)
         self._open(0, list(range(self.size)), first_id)
 

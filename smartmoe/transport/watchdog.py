@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from smartmoe.transport.interface import TransportError
@@ -18,8 +19,10 @@ REPORT_SECONDS = 1.5
 
 
 class Watchdog:
-    def __init__(self, manager: Any, fault: type[Exception], group: dist.ProcessGroup, communicator: bytes) -> None:
-        self.manager, self.fault = manager, fault
+    def __init__(
+        self, manager: Any, fault: type[Exception], gpu: int, group: dist.ProcessGroup, communicator: bytes
+    ) -> None:
+        self.manager, self.fault, self.gpu = manager, fault, gpu
         self.silent_ranks = SilentRanks(group, hashlib.sha256(communicator).hexdigest())
         self.callers: set[int | None] = set()
         self.process = os.getpid()
@@ -40,7 +43,9 @@ class Watchdog:
         if hasattr(sys, "last_value") and not threading.main_thread().is_alive():
             self.manager.abort("the program has ended with an exception")  # so the peers may never come
         try:
-            self.call(self.manager.close)
+            # Any thread may collect the transport. The manager would put a new one back on GPU 0, and open a context.
+            with torch.cuda.device(self.gpu):
+                self.call(self.manager.close)
         finally:
             if threading.current_thread() is not self.thread:
                 self.thread.join()

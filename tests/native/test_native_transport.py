@@ -2,6 +2,7 @@
 
 import os
 import random
+import threading
 import time
 from contextlib import nullcontext
 
@@ -163,6 +164,18 @@ def cross_communicators(gpu):
 def test_the_fake_catches_two_orders_of_communicators():
     with pytest.raises(AssertionError, match="different orders"):
         on_fake_gpus(2, cross_communicators)
+
+
+def drop_on_another_thread(gpu):
+    held = [open_native()]
+    collector = threading.Thread(target=held.clear)
+    collector.start()
+    collector.join()
+    assert not gpu.communicators
+
+
+def test_a_thread_that_only_collects_the_transport_opens_no_context_on_gpu_0():
+    on_fake_gpus(1, drop_on_another_thread)
 
 
 def fork_and_drop(gpu):

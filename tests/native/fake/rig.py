@@ -48,7 +48,7 @@ class Rig(Gpu):
         torch.cuda.current_device = lambda: OWN_GPU
         torch.cuda.current_stream = self.current_stream
         torch.cuda.ExternalStream = lambda handle, device: Stream(handle)
-        torch.cuda.stream = self.on_stream
+        torch.cuda.stream, torch.cuda.device = self.on_stream, self.on_device
         ranges._NSIGHT, ranges.labelled, watched._Timed = True, self.in_range, lambda transfer, label: transfer
         for name in ("tolist", "numpy"):  # these two bypass the dispatcher
             setattr(torch.Tensor, name, self.looking(name, getattr(torch.Tensor, name)))
@@ -82,6 +82,12 @@ class Rig(Gpu):
     def current_stream(self, device=None):
         self.runtime.device = OWN_GPU  # torch has done so on any thread that works with the GPU's tensors
         return Stream(self.thread.stream)
+
+    @contextmanager
+    def on_device(self, index):
+        """torch does not go back to a GPU on which the process has no context."""
+        self.runtime.device = index
+        yield
 
     def new_stream(self):
         return Stream(next(self.handles))
