@@ -10,6 +10,7 @@ from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.layers import FMoE
 from smartmoe.layers.balance import balance_loss, load_statistics
+from smartmoe.layers.padding import follow_attention_mask
 from smartmoe.layers.serving import serving
 from smartmoe.parallel import patches
 from smartmoe.parallel.clipping import clip_grad_norm_
@@ -44,6 +45,7 @@ __all__ = [
     "StackedMLP",
     "balance_loss",
     "clip_grad_norm_",
+    "follow_attention_mask",
     "gates",
     "load_statistics",
     "rebalance",

@@ -109,6 +109,11 @@ class RoutedExperts(nn.Module):
         group = self.group
         return 0 if group is None else dist.get_rank(group) % self.world_size
 
+    @property
+    def records_load(self) -> bool:
+        """A step that may be captured in a CUDA graph keeps no statistics."""
+        return not self.settings.token_bound or torch.is_grad_enabled()
+
     def ep_group(self, device: torch.device) -> ExpertGroup | None:
         if self.world_size == 1:
             return None
@@ -154,7 +159,7 @@ class RoutedExperts(nn.Module):
             except Exception as error:
                 self.refuse(error, x.device)
             call.meanwhile = meanwhile
-            if not self.settings.token_bound or torch.is_grad_enabled():
+            if self.records_load:
                 self.history.record(call.keys, self.training)
             if ep_group and self.settings.same_tokens:
                 assert self.group is not None

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from smartmoe.gates.recompute import LossSlot
+from smartmoe.gates.losses import BackwardHook, Loss, Losses, total
 
 
 class BaseGate(nn.Module):
@@ -17,8 +17,9 @@ class BaseGate(nn.Module):
     def __init__(self, num_expert: int, world_size: int) -> None:
         super().__init__()
         self.num_expert, self.world_size, self.tot_expert = num_expert, world_size, num_expert * world_size
-        self._slot = LossSlot()
-        self.register_forward_hook(_attach_loss)
+        self._losses = Losses()
+        self.register_forward_pre_hook(_begin_call)
+        self.register_forward_hook(_end_call, always_call=True)
 
     @property
     def loss(self) -> Tensor | None:
@@ -30,25 +31,42 @@ class BaseGate(nn.Module):
 
     @property
     def has_loss(self) -> bool:
-        return self._slot.get() is not None
+        return bool(self._losses.waiting())
 
     @torch._disable_dynamo
     def set_loss(self, loss: Tensor | None) -> None:
-        self._slot.put(loss)
+        """Inside `forward`, set the loss of this call. Anywhere else, replace all that the gate holds."""
+        self._losses.replace(None if loss is None else Loss(loss))
 
     @torch._disable_dynamo
     def get_loss(self, clear: bool = True) -> Tensor | None:
-        """The loss of the latest call, for the program to add to its own."""
-        held = self._slot.get()
-        if held is None:
+        """The sum of the losses of all calls since it was last cleared, for the program to add to its own."""
+        if not (losses := self._losses.waiting()):
             return None
         if clear:
-            self._slot.put(None)
-        return held.finish(held.value) if held.finish else held.value
+            self._losses.replace(None)
+        else:  # a backward from the loss alone would not reach the scores
+            for loss in losses:
+                if loss.has_graph:
+                    loss.value.register_hook(BackwardHook(loss))
+        return self._total(losses)
+
+    def _total(self, losses: list[Loss]) -> Tensor:
+        return total(losses)
 
 
-def _attach_loss(gate: BaseGate, _: object, routing: Any) -> tuple[Tensor, ...] | None:
-    if gate._slot.due is None:
+@torch._disable_dynamo
+def _begin_call(gate: BaseGate, _: object) -> None:
+    gate._losses.begin_call()
+
+
+@torch._disable_dynamo
+def _end_call(gate: BaseGate, _: object, routing: Any) -> tuple[Tensor, ...] | None:
+    if routing is None:  # forward has raised
+        gate._losses.cancel_call()
         return None
-    ids, scores, *rest = routing
-    return ids, gate._slot.attach(scores), *rest
+    is_pair = isinstance(routing, tuple | list) and len(routing) > 1 and isinstance(routing[1], Tensor)
+    scores = gate._losses.end_call(routing[1] if is_pair else None)
+    if not is_pair or scores is routing[1]:
+        return None
+    return getattr(routing, "_make", type(routing))([routing[0], scores, *routing[2:]])  # a named tuple stays one

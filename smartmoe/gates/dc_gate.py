@@ -3,11 +3,11 @@
 from torch import Tensor
 
 from smartmoe.gates.gshard_gate import GShardGate
-from smartmoe.gates.utils import share_capacity
+from smartmoe.gates.utils import share_capacity, unless_idle
 
 
 class DCGate(GShardGate):
     """All senders draw on one capacity at each expert, so the gate communicates."""
 
-    def _quota(self, wanted: Tensor, slots: int) -> Tensor:
-        return share_capacity(wanted, self.world_size, slots or None)[0]
+    def _quota(self, wanted: Tensor, slots: Tensor | int) -> Tensor:
+        return share_capacity(wanted, self.world_size, unless_idle(slots))[0]

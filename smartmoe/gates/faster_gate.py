@@ -7,8 +7,9 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from smartmoe.gates.context import padding_of
 from smartmoe.gates.naive_gate import NaiveGate
-from smartmoe.gates.utils import first_choice_loss, require_top_k
+from smartmoe.gates.utils import first_choice_loss, real_tokens, require_top_k, without
 
 
 class FasterGate(NaiveGate):
@@ -25,14 +26,15 @@ class FasterGate(NaiveGate):
             )
 
     def forward(self, inp: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
-        logits = self.gate(inp)
+        logits, padding = self.gate(inp), padding_of(inp)
         best, free = logits.detach().topk(2)
-        self.set_loss(first_choice_loss(logits, free[:, 0], self.num_expert))
-        allowed = int(len(inp) * self.ogn_ratio)
-        leaving = free[:, 0] // self.ne_per_node != self.node_rank
-        strongest = best[:, 0].masked_fill(~leaving, -torch.inf).topk(allowed).indices
+        self.set_loss(first_choice_loss(logits, free[:, 0], self.num_expert, padding))
+        most, allowed = int(len(inp) * self.ogn_ratio), real_tokens(padding, inp) * self.ogn_ratio // 1
+        leaving = without(padding, free[:, 0] // self.ne_per_node != self.node_rank)
+        strongest = best[:, 0].masked_fill(~leaving, -torch.inf).topk(most).indices
         first, second = self._best_on_node(logits.detach())
-        limited = torch.stack([first, second.scatter(0, strongest, free[strongest, 0])], 1)
+        leavers = free[strongest, 0].where(torch.arange(most, device=inp.device) < allowed, second[strongest])
+        limited = torch.stack([first, second.scatter(0, strongest, leavers)], 1)
         ids = torch.where(leaving.sum() >= allowed, limited, free)
         return ids, logits.gather(1, ids.clamp(min=0)).masked_fill(ids < 0, -torch.inf).softmax(-1)
 

@@ -5,7 +5,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from smartmoe.gates.base_gate import BaseGate
-from smartmoe.gates.utils import check_top_k, count, precise
+from smartmoe.gates.context import padding_of
+from smartmoe.gates.utils import check_top_k, precise, without
 
 
 class NoisyGate(BaseGate):
@@ -29,17 +30,18 @@ class NoisyGate(BaseGate):
         noisy = clean + spread * torch.randn_like(clean) if self.training else clean
         best, ranked = noisy.topk(min(self.top_k + 1, self.tot_expert))
         ids, scores = ranked[:, : self.top_k].contiguous(), best[:, : self.top_k].softmax(-1)
-        importance = torch.zeros_like(clean).scatter(1, ids, scores).sum(0)
-        self.set_loss(_squared_variation(importance) + _squared_variation(self._load(clean, spread, best, ids)))
+        importance, padding = torch.zeros_like(clean).scatter(1, ids, scores), padding_of(inp)
+        totals = [without(padding, each).sum(0) for each in (importance, self._load(clean, spread, best, ids))]
+        self.set_loss(_squared_variation(totals[0]) + _squared_variation(totals[1]))
         return ids, scores.to(inp.dtype)
 
     def _load(self, clean: Tensor, spread: Tensor, best: Tensor, ids: Tensor) -> Tensor:
-        """Tokens expected at each expert, if its noise alone were drawn again: a count that has a gradient."""
+        """The chance that a token picks an expert if that one's noise is drawn again: a count that has a gradient."""
         if self.top_k == self.tot_expert:
-            return count(ids, self.tot_expert).to(clean.dtype)
+            return torch.ones_like(clean)
         chosen = torch.zeros_like(clean, dtype=torch.bool).scatter(1, ids, True)
         to_beat = torch.where(chosen, best[:, -1:], best[:, -2:-1])
-        return torch.special.ndtr((clean - to_beat) / spread).sum(0)
+        return torch.special.ndtr((clean - to_beat) / spread)
 
 
 def _squared_variation(values: Tensor) -> Tensor:

@@ -1,32 +1,52 @@
-"""Keep a gate's loss right under activation checkpointing, which runs the gate a second time during backward.
+"""Keep a gate right under activation checkpointing, which runs it a second time during backward.
 
 A reentrant checkpoint builds no graph on its first run. The program then gets a stand-in for the loss, and the
-gradient that reaches the stand-in is handed on to the real loss when the block is recomputed.
+gradient that reaches the stand-in is handed on to the real loss when the block is recomputed. Either kind of checkpoint
+may recompute a call long after the program has moved on to other padding.
+
+Autograd numbers its nodes as it makes them. The node that sets off a recomputation so tells which call is repeated.
 """
 
+import inspect
+import threading
 from collections import deque
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.function import BackwardCFunction
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
 
 CALLS_IN_FLIGHT = 1024  # calls of one gate that may await their backward
 
 
-class Held(NamedTuple):
-    value: Tensor
-    finish: Callable[[Tensor], Tensor] | None  # makes the loss from the value, when the program asks for it
+def recomputation() -> tuple[int, int] | None:
+    """The numbers of the backward pass and of its node that is running this forward again, if there are any."""
+    node = torch._C._current_autograd_node() if recomputing() else None
+    return None if node is None else (torch._C._current_graph_task_id(), node._sequence_nr())
+
+
+def awaits_backward() -> bool:
+    """Whether this forward builds a graph, or is the first run of a reentrant checkpoint that will."""
+    if not in_reentrant_forward():
+        return torch.is_grad_enabled()
+    # Under no_grad the checkpoint runs just the same. Only its node knows, by having no inputs.
+    nodes, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_code.co_varnames[:1] == ("ctx",) and isinstance(ctx := frame.f_locals.get("ctx"), BackwardCFunction):
+            nodes.append(ctx)
+    return not nodes or any(node.next_functions for node in nodes)  # type: ignore[attr-defined]
 
 
 class Debt:
-    """The gradient owed to the loss of one call."""
+    """The gradient owed to the loss of one call inside a reentrant checkpoint."""
 
     def __init__(self) -> None:
         self.gradient: Tensor | None = None
+        self.backward_ran = False
 
     def stand_in(self, loss: Tensor) -> Tensor:
         leaf = loss.detach().requires_grad_()
@@ -51,75 +71,76 @@ class Call:
     """One call inside a reentrant checkpoint. Nested checkpoints make several for one debt."""
 
     debt: Debt
-    position: int  # among autograd's nodes, which are numbered as they are made
+    position: int = field(default_factory=torch.autograd._get_sequence_nr)
     recomputed_in: object = None
 
 
-class Pay(torch.autograd.Function):
-    """Pass the scores through, and in backward give the recomputed loss what its stand-in received."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, loss: Tensor, debt: Debt, slot: "LossSlot") -> Tensor:
-        ctx.debt, ctx.slot = debt, slot
-        return scores.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        owed, ctx.debt.gradient = ctx.debt.gradient, None
-        ctx.slot.recomputed = None  # its graph holds the block's input
-        return grad, owed, None, None
-
-
-class LossSlot:
-    """A gate's latest loss. A recomputation sees its own loss, and leaves the program's alone."""
+class Debts:
+    """Those of one gate."""
 
     def __init__(self) -> None:
-        self.latest: Held | None = None
-        self.recomputed: Held | None = None
         self.calls: deque[Call] = deque(maxlen=CALLS_IN_FLIGHT)
-        self.due: tuple[Tensor, Debt] | None = None
 
-    def __reduce__(self) -> tuple[type, tuple[()]]:
-        return LossSlot, ()  # a loss belongs to one forward pass, and a graph cannot be copied
+    def add(self, debt: Debt) -> None:
+        self.calls.append(Call(debt))
 
-    def get(self) -> Held | None:
-        return self.recomputed if recomputing() else self.latest
-
-    def put(self, loss: Tensor | None, finish: Callable[[Tensor], Tensor] | None = None) -> None:
-        again = recomputing()
-        if isinstance(loss, Tensor) and loss.is_floating_point():
-            self.due = None
-            loss = self._track(loss, again)
-        held = None if loss is None else Held(loss, finish)
-        if again:
-            self.recomputed = held
-        else:
-            self.latest = held
-
-    def _track(self, loss: Tensor, again: bool) -> Tensor:
-        debt = self._claim() if again else None
-        if in_reentrant_forward():
-            debt = debt or Debt()
-            self.calls.append(Call(debt, torch.autograd._get_sequence_nr()))
-            return debt.stand_in(loss)
-        if debt is None:  # a non-reentrant recomputation's graph is never walked, and would keep activations alive
-            return loss.detach().requires_grad_(loss.requires_grad) if again else loss
-        if loss.requires_grad:
-            self.due = loss, debt
-        else:
-            debt.gradient = None
-        return loss
-
-    def _claim(self) -> Debt | None:
+    def claim(self) -> Debt | None:
         """The debt of the call being recomputed: the first since the checkpoint's node that this run has not met."""
-        node, run = torch._C._current_autograd_node(), (torch._C._current_graph_task_id(), torch.is_grad_enabled())
-        for call in self.calls if node else ():
-            if call.position > node._sequence_nr() and call.recomputed_in != run:
-                call.recomputed_in = run
+        if not (now := recomputation()):
+            return None
+        run = now[0], torch.is_grad_enabled()
+        for call in self.calls:
+            if call.position > now[1] and call.recomputed_in != run:
+                call.recomputed_in, call.debt.backward_ran = run, True
                 return call.debt
         return None
 
-    def attach(self, scores: Tensor) -> Tensor:
-        """Tie the loss that is `due` to the scores, whose backward is sure to run."""
-        due, self.due = self.due, None
-        return scores if due is None else Pay.apply(scores, *due, self)
+
+@dataclass(eq=False)
+class Stamped:
+    """A value, and when it was set."""
+
+    value: Any
+    position: int = field(default_factory=torch.autograd._get_sequence_nr)
+    set_in: tuple[int, int] | None = field(default_factory=recomputation)
+    thread: int = field(default_factory=threading.get_ident)  # each has its own numbers
+    readers: int = 0  # calls that have yet to be recomputed
+
+
+class Replay:
+    """Lets a recomputed call read a changing value as its first run did."""
+
+    def __init__(self) -> None:
+        self.log: deque[Stamped] = deque(maxlen=CALLS_IN_FLIGHT)
+        self.enclosing: dict[int, tuple[int, Any]] = {}  # by thread: a backward pass in progress, and its latest read
+
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        return Replay, ()
+
+    def read(self, current: Stamped) -> Any:
+        thread = threading.get_ident()
+        if not (now := recomputation()):
+            self._forget(thread)
+            self._remember(current)
+            return current.value
+        backward, value = self.enclosing.get(thread, (now[0], None))
+        if backward != now[0]:  # nested in a reentrant checkpoint, whose recomputation has made new nodes
+            return current.value if current.set_in == now else value
+        if current.set_in != now:  # or else the checkpointed function sets it itself
+            candidates = [each for each in self.log if each.thread == thread] or list(self.log)
+            current = next((each for each in reversed(candidates) if each.position <= now[1]), current)
+        current.readers -= 1
+        self.enclosing[thread] = backward, current.value
+        torch.autograd.Variable._execution_engine.queue_callback(partial(self._forget, thread))
+        return current.value
+
+    def _forget(self, thread: int) -> None:
+        self.enclosing.pop(thread, None)
+
+    def _remember(self, current: Stamped) -> None:
+        maybe_checkpointed = in_reentrant_forward() or torch._C._autograd._top_saved_tensors_default_hooks(True)
+        if maybe_checkpointed and awaits_backward():
+            current.readers = max(current.readers, 0) + 1
+            if not self.log or self.log[-1] is not current:
+                awaited = (each for each in list(self.log) if each.readers > 0 and each is not current)
+                self.log = deque([*awaited, current], maxlen=CALLS_IN_FLIGHT)

@@ -1,8 +1,7 @@
 """The routing of Mixtral, Qwen, OLMoE, DeepSeek and their kin."""
 
 from collections.abc import Callable
-from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,10 +9,18 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from smartmoe.gates import steps
+from smartmoe.dispatch.history import recomputing
+from smartmoe.experts.routing import Rule, top_k_route
 from smartmoe.gates.base_gate import BaseGate
-from smartmoe.gates.utils import check_top_k, count, precise
+from smartmoe.gates.context import padding_of
+from smartmoe.gates.logits import precise_logits
+from smartmoe.gates.losses import Loss
+from smartmoe.gates.recompute import awaits_backward
+from smartmoe.gates.selection_bias import PendingLoad, summed_over
+from smartmoe.gates.utils import check_top_k, precise
 from smartmoe.groups import GroupRef
+
+SUMMED_CALLS = 32  # the message has this many rows, so that ranks may make different numbers of calls
 
 
 class TopKGate(BaseGate):
@@ -61,73 +68,62 @@ class TopKGate(BaseGate):
         self.balance_weight, self.z_weight, self._batch = balance_weight, z_weight, GroupRef(balance_group)
         self.gate = nn.Linear(d_model, self.tot_expert, bias=gate_bias)
         self.register_buffer("selection_bias", None if bias_rate is None else precise(torch.zeros(self.tot_expert)))
-        self._load: Tensor | None = None  # since the last update; no buffer, which DDP would overwrite with rank 0's
+        self._pending: PendingLoad | None = None  # no buffer, which DDP would overwrite with rank 0's
 
     def reset_parameters(self) -> None:
         if self.selection_bias is not None:
             self.selection_bias.zero_()
 
     def forward(self, inp: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self._logits(inp)
-        chances = logits.softmax(-1) if self.score == "softmax" else logits.sigmoid()
-        ids = self._choose(chances.detach())
-        scores = chances.gather(1, ids)
-        if self.normalize:
-            scores = _shares(scores)
-        if self.scale != 1:
-            scores = scores * self.scale
-        if self.training:
-            load = count(ids, self.tot_expert)
-            self._hold_loss(logits, chances, load)
-            if self.bias_rate and scores.requires_grad:
-                self._count_in_backward(scores, load)
-        else:
-            self.set_loss(None)
+        ranks = dist.get_world_size(self._batch.group) if self.training and dist.is_initialized() else 1
+        padding = padding_of(inp) if self.training else None
+        ids, scores, sums, load = top_k_route(
+            precise_logits(self.gate, inp), self.selection_bias, padding, self._rule(ranks)
+        )
+        if load is not None:
+            self._record(scores, sums, load, ranks)
         return ids, scores
 
-    def _logits(self, inp: Tensor) -> Tensor:
-        device, inp, bias = inp.device.type, precise(inp), self.gate.bias
-        casting = not inp.is_meta and torch.is_autocast_enabled(device)
-        with torch.autocast(device, enabled=False) if casting else nullcontext():
-            if self.gate.weight.dtype == inp.dtype:
-                return self.gate(inp)
-            return F.linear(inp, self.gate.weight.to(inp.dtype), None if bias is None else bias.to(inp.dtype))
-
-    def _choose(self, chances: Tensor) -> Tensor:
-        merit = chances if self.selection_bias is None else chances + self.selection_bias
-        if self.top_groups < self.groups:
-            grouped = merit.unflatten(1, (self.groups, -1))
-            # DeepSeek-V2 ranks a group by its best expert; V3, which brought the sigmoid, by its best two.
-            best = grouped.topk(min(1 if self.score == "softmax" else 2, grouped.shape[2])).values.sum(2)
-            closed = torch.ones_like(best, dtype=torch.bool).scatter(1, best.topk(self.top_groups).indices, False)
-            merit = grouped.masked_fill(closed[:, :, None], -torch.inf).flatten(1)
-        return merit.topk(self.top_k).indices
+    def _rule(self, ranks: int) -> Rule:
+        factor = ranks * self.top_k * self.training
+        choice = self.top_k, self.score == "sigmoid", self.normalize, self.scale, self.groups, self.top_groups
+        return Rule(*choice, self.training, self.balance_weight * self.tot_expert * factor, self.z_weight * factor)
 
     @torch._disable_dynamo
-    def _hold_loss(self, logits: Tensor, chances: Tensor, load: Tensor) -> None:
-        if not (self.balance_weight or self.z_weight):
-            return self.set_loss(None)
-        mass = (chances if self.score == "softmax" else _shares(chances)).sum(0)
-        z = logits.logsumexp(-1).square().sum() if self.z_weight else mass.new_zeros(())
-        sums = torch.cat([self.balance_weight * mass, self.z_weight * z[None]])
-        self._slot.put(sums, _BatchLoss(load, self.top_k, self._batch.group))
+    def _record(self, scores: Tensor, sums: Tensor | None, load: Tensor, ranks: int) -> None:
+        self._losses.replace(None if sums is None else Loss(sums, BatchLoss(load, ranks)))
+        if not self.bias_rate:
+            return
+        if self._pending is None or self._pending.gate() is not self:
+            self._pending = PendingLoad(self, self._batch)
+        if not any(weight.requires_grad for weight in self.parameters()):  # backward may or may not come this way
+            if awaits_backward() and not recomputing():
+                self._pending.add(load[:-1])
+        elif scores.requires_grad:  # backward passes through the scores once, however often checkpointing computes them
+            scores.register_hook(partial(self._pending.add, load[:-1]))
 
-    @torch._disable_dynamo
-    def _count_in_backward(self, scores: Tensor, load: Tensor) -> None:
-        """Backward passes through the scores once, however often checkpointing computes them."""
-        scores.register_hook(partial(self._count, load))
+    def _total(self, losses: list[Loss]) -> Tensor:
+        """The loads are summed over the ranks only now, which keeps that wait out of the forward pass."""
+        parts = [loss.finish for loss in losses if isinstance(loss.finish, BatchLoss) and not loss.finish.is_summed]
+        if parts and dist.is_initialized():
+            loads = torch.stack([part.load for part in parts[:SUMMED_CALLS]])
+            loads = summed_over(self._batch.group, F.pad(loads, (0, 0, 0, SUMMED_CALLS - len(loads))))
+            for index, part in enumerate(parts):
+                part.settle(loads[index] if index < SUMMED_CALLS else None)
+        return super()._total(losses)
 
-    def _count(self, load: Tensor, _: Tensor) -> None:
-        self._load = load if self._load is None else self._load + load
-        steps.after_next_step(self.update_bias)
-
-    @torch.no_grad()
     def update_bias(self) -> None:
         """Favour the experts that got too few tokens since the last update. Any torch optimizer's step calls this."""
-        load, self._load = self._load, None
-        if load is not None and self.selection_bias is not None:
-            load = _summed(load, self._batch.group)
-            self.selection_bias.add_((load.sum() - load * self.tot_expert).sign(), alpha=self.bias_rate or 0)
+        if self._pending:
+            self._pending.move_bias()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return super().__getstate__() | {"_pending": None}  # like gradients, a load belongs to the original
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """Loading with `assign=True` comes this way."""
+        is_bias = name == "selection_bias" and isinstance(value, Tensor)
+        super().__setattr__(name, precise(value) if is_bias else value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         """The bias follows the module's device but never goes to 16 bits, where its steps would round away."""
@@ -138,30 +134,19 @@ class TopKGate(BaseGate):
         return self
 
 
-class _BatchLoss:
-    """This rank's part of the whole batch's loss: the mean over ranks is what one process would get.
+class BatchLoss:
+    """Makes this rank's part of the whole batch's loss, so that the mean over ranks is what one process would get."""
 
-    The loads are summed only when the program asks for the loss, which keeps that wait out of the forward pass.
-    """
+    def __init__(self, load: Tensor, ranks: int) -> None:
+        self.load, self.is_summed = load, False
+        self.share = 1 / ranks  # of the batch that `load` covers
 
-    def __init__(self, load: Tensor, top_k: int, group: dist.ProcessGroup | None) -> None:
-        self.load, self.top_k, self.group = load, top_k, group
-
-    @cached_property
-    def total(self) -> Tensor:
-        return _summed(self.load, self.group)
+    def settle(self, summed_load: Tensor | None) -> None:
+        """Without the load of all ranks, the loss is that of this rank's tokens."""
+        self.is_summed = True
+        if summed_load is not None:
+            self.load, self.share = summed_load, 1
 
     def __call__(self, sums: Tensor) -> Tensor:
-        slots, ranks = self.total.sum().clamp(min=1), dist.get_world_size(self.group) if dist.is_initialized() else 1
-        balance = len(self.total) * (self.total * sums[:-1]).sum() / slots
-        return (balance + sums[-1]) * (ranks * self.top_k) / slots
-
-
-def _summed(load: Tensor, group: dist.ProcessGroup | None) -> Tensor:
-    if dist.is_initialized() and not load.is_meta:
-        dist.all_reduce(load := load.clone(), group=group)
-    return load
-
-
-def _shares(scores: Tensor) -> Tensor:
-    return scores / (scores.sum(-1, keepdim=True) + 1e-20)
+        weights = self.load / self.load[-1].clamp(min=1).square()
+        return sums.dot(weights if self.share == 1 else weights * self.share)

@@ -8,13 +8,15 @@ from torch import Tensor, nn
 
 from smartmoe.gates import BaseGate
 from smartmoe.gates.utils import precise
+from smartmoe.layers.padding import PaddingAware
 from smartmoe.routed import RoutedExperts, routed_layers
 
 
 def balance_loss(model: nn.Module, clear: bool = True) -> Tensor:
-    """The sum of the losses that the model's gates hold, as a scalar. Every rank must call it."""
+    """The sum of the gates' losses since the last collection, as a scalar. Every rank must call it."""
     losses = (gate.get_loss() if clear else gate.get_loss(clear=False) for gate in _gates(model))
-    return sum((precise(loss).sum() for loss in losses if loss is not None), torch.zeros((), device=_device(model)))
+    terms = [precise(loss) if loss.ndim == 0 else precise(loss).sum() for loss in losses if loss is not None]
+    return sum(terms[1:], terms[0].clone()) if terms else torch.zeros((), device=_device(model))
 
 
 def _gates(model: nn.Module) -> list[Any]:
@@ -28,11 +30,11 @@ def _gates(model: nn.Module) -> list[Any]:
 
 
 class Load(NamedTuple):
-    """The slots, which are pairs of a token and a choice, that one layer has routed."""
+    """The slots, which are pairs of a token and a choice, that one layer has routed. Padding is left out."""
 
     experts: Tensor  # [E] by global expert
     ranks: Tensor  # [W] by the rank that now holds the expert
-    dropped: int  # over capacity, or masked
+    dropped: int  # over capacity, or otherwise sent to no expert
 
     @property
     def imbalance(self) -> float:
@@ -55,6 +57,10 @@ def load_statistics(model: nn.Module, group: dist.ProcessGroup | None = None, re
 
 def _load(layer: RoutedExperts, group: dist.ProcessGroup | None, reset: bool) -> Load:
     counts = torch.cat([layer.history.load, layer.history.dropped[None]])
+    if isinstance(layer, PaddingAware) and layer.padding_load is not None:
+        counts = counts - layer.padding_load.roll(-1).to(counts.device)
+        if reset:
+            layer.padding_load = None
     if reset:
         layer.history.reset()
     if senders := group or (None if layer.settings.same_tokens else layer.group):

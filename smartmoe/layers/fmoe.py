@@ -14,14 +14,15 @@ from smartmoe.experts.mlp import StackedMLP
 from smartmoe.experts.modules import takes_count
 from smartmoe.experts.seeding import expert_seeds
 from smartmoe.gates import NaiveGate
-from smartmoe.gates.calls import as_matrices, build_gate
-from smartmoe.gates.senders import GATHER
+from smartmoe.gates.context import CONTEXT, CallingLayer, padding_of
+from smartmoe.gates.recompute import Replay, Stamped
 from smartmoe.groups import GroupRef
 from smartmoe.layers import nested, slices
 from smartmoe.layers.expert_fn import Form, route_fused
+from smartmoe.layers.gating import as_matrices, build_gate
 from smartmoe.layers.layouts import stack_experts
 from smartmoe.layers.nested import Nest
-from smartmoe.routed import RoutedExperts
+from smartmoe.layers.padding import PaddingAware
 from smartmoe.trace.ranges import span
 
 MakeExpert = Callable[[int], nn.Module]
@@ -33,13 +34,14 @@ def mark_module_parallel_comm(module: nn.Module, comm: str) -> None:
         parameter.dp_comm = comm  # type: ignore[attr-defined]
 
 
-class FMoE(RoutedExperts):
+class FMoE(PaddingAware):
     """`num_expert` experts on each of `world_size` ranks, and a gate that sends each token to `top_k` of them.
 
     expert: builds one expert from `d_model`, or is a list of such builders. With None, a subclass assigns
         `self.experts`, which is called as `experts(rows, counts)`, or overrides `expert_fn`.
     gate: builds the gate from `(d_model, num_expert, world_size, top_k)`. `gate_hook(ids, scores, None)` watches it.
-    mask, mask_dict: a token marked m, not 0, skips the experts, and `mask_dict[m]` stands in for their outputs.
+    mask, mask_dict: a token marked m, not 0, skips the experts, and `mask_dict[m]` stands in for their outputs. It
+        is padding, which balancing and load statistics leave out.
     moe_group: the ranks that share out the experts. slice_group (once mp_group): ranks that pass the same input.
     shared_experts: a module that sees every token while the tokens travel. Its output is added.
     The other keywords are the fields of `Settings`.
@@ -71,6 +73,7 @@ class FMoE(RoutedExperts):
         super().__init__(None, moe_group, world_size=world_size, num_experts=num_expert * world_size, **settings)
         self.num_expert, self.d_model, self.top_k, self.experts_fused = num_expert, d_model, top_k, expert is None
         self.gate_hook, self.mask, self.mask_dict, self.expert_dp_comm = gate_hook, mask, mask_dict, "none"
+        self._masks = Replay()
         slicers = slice_group or mp_group
         self.slice_size, self.slice_rank = (slicers.size(), slicers.rank()) if slicers else (1, 0)
         self._slicers = GroupRef(slicers) if slicers else None
@@ -87,6 +90,15 @@ class FMoE(RoutedExperts):
             raise TypeError("expert= takes a class or a function that builds an expert from d_model, not a module")
         seeded = expert_seeds(self.rank * len(builders), len(builders))
         return nn.ModuleList([builders[local](self.d_model) for local in seeded])
+
+    @property
+    def mask(self) -> Tensor | None:
+        return self._stamped_mask.value
+
+    @mask.setter
+    @torch._disable_dynamo
+    def mask(self, mask: Tensor | None) -> None:
+        self._stamped_mask = Stamped(mask)
 
     @property
     def moe_group(self) -> dist.ProcessGroup | None:
@@ -124,11 +136,15 @@ class FMoE(RoutedExperts):
             if slicers:
                 slices.agree(moe_inp, slicers, self._device(moe_inp))
             tokens, batch = self._tokens(moe_inp)
-            mask = self._mask(batch.numel(), moe_inp)
+            mask, padding = self._mask(batch.numel(), moe_inp), padding_of(nested.first(tokens))
+            if mask is not None:
+                padding = mask != 0 if padding is None else padding | (mask != 0)
             if slicers:
                 tokens = nested.each(partial(slices.take, group=slicers), tokens)
-                mask = None if mask is None else slices.take(mask, slicers)
-            ids, scores = self._choose(tokens)
+                mask, padding = (None if each is None else slices.take(each, slicers) for each in (mask, padding))
+            if mask is not None:
+                tokens = nested.each(partial(_finite_where_masked, mask), tokens)
+            ids, scores = self._choose(tokens, padding)
             if mask is not None:
                 ids = ids.masked_fill(mask != 0, -1)
         except Exception as error:
@@ -136,6 +152,7 @@ class FMoE(RoutedExperts):
                 raise
             self.refuse(error, self._device(moe_inp))
         output = self._compute(tokens, ids, scores)
+        self.count_padding(ids, padding)
         if mask is not None:
             output = nested.each(partial(self._add_masked, mask, scores), output)
         if slicers:
@@ -161,11 +178,12 @@ class FMoE(RoutedExperts):
         return inp if len(shape) == 2 else inp.reshape(-1, self.d_model), shape[:-1]
 
     def _mask(self, tokens: int, inp: Nest) -> Tensor | None:
-        if self.mask is None or self.mask_dict is None:
+        mask = self._masks.read(self._stamped_mask)
+        if mask is None or self.mask_dict is None:
             return None
-        if self.mask.numel() != tokens:
-            raise ValueError(f"the mask has {self.mask.numel()} entries, but there are {tokens} tokens")
-        return self.mask.to(self._device(inp), non_blocking=True).reshape(tokens, 1)
+        if mask.numel() != tokens:
+            raise ValueError(f"the mask has {mask.numel()} entries, but there are {tokens} tokens")
+        return mask.to(self._device(inp), non_blocking=True).reshape(tokens, 1)
 
     def _add_masked(self, mask: Tensor, scores: Tensor, output: Tensor) -> Tensor:
         assert self.mask_dict is not None
@@ -176,17 +194,16 @@ class FMoE(RoutedExperts):
                 output = output + term.where(mask.view(shape) == mark, 0).to(output.dtype)
         return output
 
-    def _choose(self, tokens: Nest) -> tuple[Tensor, Tensor]:
-        outer = GATHER.set(self._gather)
+    def _choose(self, tokens: Nest, padding: Tensor | None) -> tuple[Tensor, Tensor]:
+        outer, CONTEXT.layer = CONTEXT.layer, CallingLayer(self._gather, padding)
         try:
             with span("gate"):
                 ids, scores = self.gate(tokens)
         finally:
-            GATHER.reset(outer)
+            CONTEXT.layer = outer
         if self.gate_hook is not None:
             self.gate_hook(ids, scores, None)
-        first = tokens if isinstance(tokens, Tensor) else nested.leaves(tokens)[0]
-        return as_matrices(ids, scores, first.shape[0], self.top_k)
+        return as_matrices(ids, scores, len(nested.first(tokens)), self.top_k)
 
     def _gather(self, counts: Tensor) -> tuple[Tensor, int]:
         if self.settings.same_tokens:  # the ranks are one sender, and must drop alike
@@ -220,3 +237,10 @@ class FMoE(RoutedExperts):
         if self.experts is not None and not isinstance(self.experts, nn.ModuleList):
             stack_experts(state_dict, f"{prefix}experts.", dict(self.experts.named_parameters()))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _finite_where_masked(mask: Tensor, rows: Tensor) -> Tensor:
+    """The gate and the shared experts still see masked rows, and a NaN in one would reach their gradients."""
+    if not rows.is_floating_point():
+        return rows
+    return rows.masked_fill((mask != 0).view(-1, *[1] * (rows.ndim - 1)) & ~rows.isfinite(), 0)

@@ -20,6 +20,10 @@ def leaves(nest: Nest) -> list[Any]:
     return pytree.tree_leaves(nest)
 
 
+def first(nest: Nest) -> Tensor:
+    return nest if isinstance(nest, Tensor) else leaves(nest)[0]
+
+
 def describe(nest: Nest) -> str:
     """Each leaf's place, dtype and shape, in order."""
     parts = [

@@ -15,12 +15,14 @@ from transformers.utils import logging
 from smartmoe.dispatch.settings import Settings
 from smartmoe.groups import backend_of
 from smartmoe.launch import launched
+from smartmoe.layers.padding import follow_attention_mask
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.mlps import MLPParts
 from smartmoe.models.opening import open_model
 from smartmoe.models.ranks import is_first_rank
 from smartmoe.models.upcycle import Recipe, share_routers
+from smartmoe.routed import routed_layers
 from smartmoe.transport.together import together
 
 M = TypeVar("M", bound=nn.Module)
@@ -53,6 +55,7 @@ def replace_mlps(
             site = sites.pop(0)
             site.install(model, {**site.replaced()}, site.mlp.like.device, **layer)
     share_routers(model)
+    follow_attention_masks(model)
     return model
 
 
@@ -100,7 +103,18 @@ def from_pretrained(
         opened.model.to(device)
     if recipe:
         share_routers(opened.model)
+    follow_attention_masks(opened.model)
     return opened.model
+
+
+def follow_attention_masks(model: nn.Module) -> None:
+    """Each layer follows the innermost transformers model round it, since an encoder and a decoder have a mask each."""
+    models = [
+        (f"{name}.".lstrip("."), each) for name, each in model.named_modules() if isinstance(each, PreTrainedModel)
+    ]
+    for name, _ in routed_layers(model):
+        if enclosing := [each for prefix, each in models if name.startswith(prefix)]:
+            follow_attention_mask(enclosing[-1])
 
 
 def spread(world_size: int | None, group: dist.ProcessGroup | None) -> dict[str, Any]:

@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from smartmoe.experts.activations import Pure
 from smartmoe.experts.mlp import StackedMLP
+from smartmoe.gates.context import padding_of
+from smartmoe.layers.padding import PaddingAware
 from smartmoe.models.files import Stored
 from smartmoe.routed import RoutedExperts
 
@@ -19,8 +21,15 @@ TORCH_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
 }
 
 
-class ModelExperts(RoutedExperts):
+class ModelExperts(PaddingAware):
     """A layer that this package put into a model. Its experts are one stack, which `save_pretrained` can gather."""
+
+    @torch._disable_dynamo
+    def route(self, x: Tensor, ids: Tensor, scores: Tensor, **options: Any) -> Tensor:
+        padding = padding_of(x)
+        output = super().route(x, ids, scores, **options)
+        self.count_padding(ids, padding)
+        return output
 
     def stored_weights(self, name: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """The layer's state, with all ranks' experts, as a saved model has it."""

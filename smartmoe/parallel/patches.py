@@ -19,6 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from smartmoe.gates import selection_bias
 from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, state
 from smartmoe.routed import HOOKS, RoutedExperts
 
@@ -105,12 +106,22 @@ DISTRIBUTED_CHECKPOINT = Patch(
     "smartmoe.save_checkpoint",
 )
 
+# A step that the scaler skips calls no hook, so its tokens would count towards the next move of a selection bias.
+SKIPPED_STEPS = Patch(
+    "torch.amp:GradScaler.step",
+    ("self", "optimizer"),
+    selection_bias.step_with_scaler,
+    ("torch.amp:GradScaler.step",),
+    "bfloat16, which needs no loss scaling",
+)
+
 
 def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
     HOOKS.created.append(_on_new_layer)
     HOOKS.around_call += [experts.note_model, ddp.check_layer, reducer.tick_at_exchanges, fsdp.gather_experts]
     HOOKS.saved += [_on_save, state.mark_share]
+    selection_bias.ON_FIRST_USE.append(partial(install, SKIPPED_STEPS))
     HOOKS.loading.append(state.check_share)
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)

@@ -138,6 +138,8 @@ def check_fused_experts_may_return_a_nest_whatever_they_receive():
 
 def masked_by_hand(whole, x, mask, value):
     ids, scores = whole.gate(x)
+    whole.gate.get_loss()
+    whole.gate(x[mask == 0])  # the loss is that of the real tokens
     y = by_hand(whole, x, ids, scores) * (mask == 0)[:, None]
     return y + (mask == 1)[:, None] * scores.sum(1, keepdim=True) * value + whole.shared_experts(x)
 

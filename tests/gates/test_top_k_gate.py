@@ -9,6 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from ranks import on_ranks
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from smartmoe.gates import TopKGate
 
@@ -130,3 +131,84 @@ def step_on_one_rank():
 def test_an_update_left_waiting_ends_with_its_process_group():
     on_ranks(2, backward_without_a_step)
     assert on_ranks(2, step_on_one_rank, seconds=20) == [2, 2]
+
+
+def drop_on_one_rank():
+    dropped, kept = (TopKGate(8, 2, 2, bias_rate=0.5) for _ in range(2))
+    batches = torch.randn(2, 9, 8)
+    for gate in dropped, kept:
+        gate(batches[dist.get_rank()])[1].square().sum().backward()
+    if dist.get_rank() == 0:
+        del dropped
+    torch.optim.SGD(kept.parameters(), lr=0).step()
+    assert_close(kept.selection_bias, 0.5 * direction(kept, batches))
+
+
+def test_ranks_may_free_a_gate_at_different_times():
+    on_ranks(2, drop_on_one_rank, seconds=20)
+
+
+def direction(gate, x):
+    load = gate.gate(x).topk(2).indices.flatten().bincount(minlength=gate.tot_expert).float()
+    return (load.mean() - load).sign()
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_the_bias_ignores_a_step_that_the_scaler_skipped(fused):
+    torch.manual_seed(0)
+    gate, scaler = TopKGate(8, 8, 1, bias_rate=0.5), torch.amp.GradScaler("cpu")
+    optimizer, x = torch.optim.Adam(gate.parameters(), lr=0, fused=fused), torch.randn(9, 8)
+    for batch, factor, moves in (torch.ones(99, 8), torch.inf, 0), (x, 1, 1):
+        optimizer.zero_grad()
+        scaler.scale(gate(batch)[1].square().sum() * factor).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        assert_close(gate.selection_bias, 0.5 * moves * direction(gate, x))
+
+
+@pytest.mark.parametrize("input_trains", [False, True])
+@pytest.mark.parametrize("recomputed", [False, True])
+def test_a_frozen_routers_bias_moves_whatever_trains(input_trains, recomputed):
+    gate, x = TopKGate(8, 8, 1, bias_rate=0.5).requires_grad_(False), torch.randn(9, 8, requires_grad=input_trains)
+    weight = torch.ones(2, requires_grad=True)
+
+    def block(x):
+        return (gate(x)[1] * weight).square().sum()
+
+    (checkpoint(block, x, use_reentrant=False) if recomputed else block(x)).backward()
+    with torch.no_grad():
+        gate(torch.ones(99, 8))
+    torch.optim.SGD([weight], lr=0).step()
+    assert_close(gate.selection_bias, 0.5 * direction(gate, x))
+
+
+@pytest.mark.parametrize("way", ["assign", "data"])
+def test_the_bias_moves_after_a_16_bit_load(way):
+    gate = TopKGate(8, 8, 1, bias_rate=0.001)
+    state = {"gate.weight": gate.gate.weight.bfloat16(), "selection_bias": torch.full((8,), 1.5).bfloat16()}
+    gate.load_state_dict(state, assign=True)
+    assert gate.selection_bias.dtype == torch.float32
+    if way == "data":
+        gate.selection_bias.data = state["selection_bias"]
+    gate(torch.ones(3, 8).bfloat16())[1].square().sum().backward()
+    gate.update_bias()
+    assert_close((gate.selection_bias - 1.5).abs(), torch.full((8,), 0.001))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_an_adapter_and_a_hook_take_part_in_float32(dtype):
+    peft = pytest.importorskip("peft")
+    gate, x = TopKGate(8, 16, 1).to(dtype), torch.randn(30, 8).to(dtype)
+    exact = x.float() @ gate.gate.weight.float().T
+    peft.inject_adapter_in_model(
+        peft.LoraConfig(r=2, lora_alpha=2, target_modules=["gate"], init_lora_weights=False), gate
+    )
+    first, second = gate.gate.lora_A.default.weight, gate.gate.lora_B.default.weight
+    adapted = exact + x.float() @ first.float().T @ second.float().T
+    ids, scores = gate(x)
+    assert_close((scores, ids), (adapted.topk(2).values.softmax(1), adapted.topk(2).indices))
+    scores.square().sum().backward()
+    assert first.grad.any() and second.grad.any()
+    gate.gate = gate.gate.base_layer
+    gate.gate.register_forward_hook(lambda module, inputs, logits: -logits)
+    assert_close(gate(x)[1], (-exact).topk(2).values.softmax(1))
