@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from smartmoe.parallel.buckets import Averaging
 from smartmoe.parallel.drift import DriftWatch
 from smartmoe.parallel.experts import copy_from_first_rank, layers_with_experts, owners, set_model, spread_layers
-from smartmoe.parallel.groups import replicas, twin
-from smartmoe.parallel.reducer import Reducer
+from smartmoe.parallel.groups import duplicate, ranks_of, replicas, slice_group_of
+from smartmoe.parallel.reducer import Averaging, Reducer
+from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts
 
 Group = dist.ProcessGroup | None
@@ -44,6 +45,11 @@ class DistributedGroupedDataParallel(nn.Module):
         for layer in self._spread:
             self._reducer.listen_to(layer)
             set_model(layer, module)
+        require_untied(module)
+        for _, layer in layers_with_experts(module):
+            if slice_group_of(layer):
+                among = self.comms.get(getattr(layer, "expert_dp_comm", "dp"), self.comms["dp"])
+                leave_to_wrapper(layer, dense=ranks_of(self.comms["gate"]), experts=ranks_of(among))
         if need_sync:
             self._sync_params()
 
@@ -73,7 +79,7 @@ class DistributedGroupedDataParallel(nn.Module):
                         gradient.mul_(factor)
         self._reducer.finish(averaged)
         if self._spread and (ranks := dist.get_world_size(self.comms["dp"])) > 1:
-            dense = twin(self.comms["dp"])
+            dense = duplicate(self.comms["dp"])
             self._drift.step(holders.get((dense, ranks), []), dense)
 
     allreduce_gradients = allreduce_params
@@ -90,21 +96,21 @@ class DistributedGroupedDataParallel(nn.Module):
         layer_of, untagged = owners(self.module), self._default_tags()
         sizes = {tag: dist.get_world_size(group) for tag, group in self.comms.items()}
         holders: dict[tuple[Group, int], list[Tensor]] = defaultdict(list)
-        twin_of = cache(twin)
+        duplicate_of = cache(duplicate)
         for parameter in self.module.parameters():
             tag = getattr(parameter, "dp_comm", untagged.get(parameter, "dp"))
             if parameter in layer_of:
                 tag = tag if tag in self.comms else "dp"
                 holders[self._replicas[layer_of[parameter], self.comms[tag]](), sizes[tag]].append(parameter)
             elif sizes.get(tag, 1) > 1:
-                holders[twin_of(self.comms[tag]), sizes[tag]].append(parameter)
+                holders[duplicate_of(self.comms[tag]), sizes[tag]].append(parameter)
         return holders
 
     def _default_tags(self) -> dict[Tensor, str]:
         """Copies lose their tags, so these follow from the layers."""
         tags: dict[Tensor, str] = {}
         for _, layer in layers_with_experts(self.module):
-            if getattr(layer, "slice_size", 1) > 1:  # its gate and shared experts see other tokens on every rank
+            if slice_group_of(layer):  # its gate and shared experts see other tokens on every rank
                 tags |= dict.fromkeys(layer.parameters(), "gate")
             tags |= dict.fromkeys(layer.experts.parameters(), getattr(layer, "expert_dp_comm", "dp"))
         return tags

@@ -1,5 +1,6 @@
 """Tensors that FSDP2 may have sharded."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -10,6 +11,11 @@ from torch import Tensor
 def is_sharded(tensor: Tensor) -> bool:
     """Whether it is a DTensor, without the slow import."""
     return hasattr(tensor, "device_mesh")
+
+
+def is_fsdp_unit(module: object) -> bool:
+    """Whether `fully_shard` was applied to it, without the slow import."""
+    return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
 
 
 def local(tensor: Tensor) -> Tensor:

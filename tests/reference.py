@@ -45,9 +45,9 @@ STACKED = {
 KINDS = [*STACKED, "modules"]
 
 
-def pretend(link=None, nodes=None):
-    """Replace what the default group would measure and find. `nodes` has each rank's node."""
-    ep_group = ExpertGroup.of(dist.group.WORLD, torch.device("cpu"))
+def pretend(link=None, nodes=None, group=None):
+    """Replace what a group, by default the default one, would measure and find. `nodes` has each rank's node."""
+    ep_group = ExpertGroup.of(group or dist.group.WORLD, torch.device("cpu"))
     ep_group.costs.clear()
     if link:
         ep_group.link = link

@@ -14,17 +14,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from smartmoe.parallel.buckets import Averaging
 from smartmoe.parallel.drift import DriftWatch
 from smartmoe.parallel.experts import (
     copy_from_first_rank,
+    layers_with_experts,
     set_model,
     spread_layers,
     spread_parameters,
     with_other_experts,
 )
-from smartmoe.parallel.groups import ranks_of, replicas
-from smartmoe.parallel.reducer import Reducer
+from smartmoe.parallel.groups import DATA_PARALLEL, gathered, ranks_of, replicas, slice_group_of
+from smartmoe.parallel.reducer import Averaging, Reducer
+from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts, Run
 
 
@@ -53,10 +55,14 @@ def on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None
         raise ValueError(_MISTAKEN)
     if layers:
         _require_ignore_list(parent)
+        require_untied(module)
         _take_over_experts(parent, module, layers)
     else:
         _REPLICATED.add(module)
         _CHECKED.clear()
+    for _, layer in layers_with_experts(module):
+        if slice_group_of(layer):
+            leave_to_wrapper(layer, dense=ranks_of(parent.process_group), experts=ranks_of(parent.process_group))
 
 
 def check_layer(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
@@ -128,7 +134,10 @@ def _take_over_experts(ddp: DistributedDataParallel, model: nn.Module, layers: l
 
 
 def _check_group(group: dist.ProcessGroup, layer: RoutedExperts) -> None:
-    if not layer.settings.same_tokens and not set(ranks_of(layer.group)) <= set(ranks_of(group)):
+    reached = set(ranks_of(group))
+    if slices := slice_group_of(layer):  # whose ranks have the same dense gradients without DDP
+        reached.update(*gathered(ranks_of(slices), group))
+    if not layer.settings.same_tokens and not set(ranks_of(layer.group)) <= reached:
         raise ValueError(
             f"DistributedDataParallel spans ranks {ranks_of(group)}, but an MoE layer takes tokens from ranks "
             f"{ranks_of(layer.group)}, whose dense weights would drift apart. Give it all the data-parallel ranks; "
@@ -151,6 +160,7 @@ def _after_forward(ddp: DistributedDataParallel, *_: object) -> None:
 
 def _helpers(ddp: DistributedDataParallel, model: nn.Module) -> Helpers:
     groups = {layer: replicas(layer, ddp.process_group) for layer in spread_layers(model)}
+    DATA_PARALLEL.update({layer: [weakref.ref(ddp.process_group)] for layer in groups})
     dense: list[Tensor] = [p for name, p in model.named_parameters() if name not in ddp.parameters_to_ignore]
     return Helpers([_reducer(ddp, layer, group) for layer, group in groups.items() if group], DriftWatch(), dense)
 

@@ -53,6 +53,8 @@ def spread_parameters() -> dict[Tensor, RoutedExperts]:
 def memory_of(tensor: Tensor) -> Hashable:
     """Equal for a tensor and for what its `detach()`, `.data` or `view()` gives."""
     part = local(tensor)
+    if is_sharded(tensor) and not part.numel():  # an empty shard has no address
+        return tensor.shape, tensor.device_mesh  # type: ignore[attr-defined]
     if part.layout != torch.strided or type(part) not in (Tensor, nn.Parameter) or not part.data_ptr():
         return id(tensor)
     return part.data_ptr(), part.numel(), is_sharded(tensor)

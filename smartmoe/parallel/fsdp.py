@@ -4,41 +4,58 @@ import dataclasses
 import sys
 import weakref
 from collections import OrderedDict
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from smartmoe.groups import backend_of
-from smartmoe.parallel.experts import layers_with_experts, model_of, with_other_experts
-from smartmoe.parallel.groups import alone, replicas
+from smartmoe.parallel.experts import layers_with_experts, model_of, spread_layers, with_other_experts
+from smartmoe.parallel.groups import DATA_PARALLEL, alone, gathered, ranks_of, replicas, slice_group_of
+from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts, Run
-from smartmoe.sharded import is_sharded
+from smartmoe.sharded import is_fsdp_unit, is_sharded, local
 
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, tuple] = weakref.WeakKeyDictionary()  # how experts looked as they passed
+_GUESSED: weakref.WeakKeyDictionary[RoutedExperts, list[int]] = weakref.WeakKeyDictionary()  # replicas, without a mesh
+_PREFETCHING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # outermost units
+_PASS_THE_MESH = "Pass shard_experts the mesh of the ranks that hold the same experts, even if that is one rank."
 
 
 def shard_experts(model: nn.Module, mesh: DeviceMesh | None = None, **options: Any) -> nn.Module:
     """Call this first, then torch's `fully_shard` on the blocks and on `model`, over all ranks.
 
-    `mesh` holds the ranks that have the same experts as this one, and is found if left out. `options` are
-    `fully_shard`'s, such as `mp_policy` and `reshard_after_forward`.
+    `mesh` holds the ranks that have the same experts as this one, and is found if left out, except in a pipeline.
+    `options` are `fully_shard`'s, such as `mp_policy` and `reshard_after_forward`.
     """
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard  # slow to import
 
     policy = options.pop("mp_policy", MixedPrecisionPolicy())
     options["mp_policy"] = dataclasses.replace(policy, cast_forward_inputs=False)  # the scores keep their precision
-    for _, layer in layers_with_experts(model):
-        layer_mesh = mesh or _replica_mesh(layer, model)
+    require_untied(model, even_if_frozen=True)  # a parameter can be in one unit only
+    if mesh is None:
+        names = tuple(name for name, _ in layers_with_experts(model))
+        _refuse_other_stages(len(set(gathered(names))) > 1)
+    meshes: dict[nn.Module, DeviceMesh] = {}
+    for _, layer in layers_with_experts(model):  # all are checked before any is changed
+        if is_fsdp_unit(layer.experts):  # shared with a layer of an earlier call
+            continue
+        layer_mesh = meshes[layer.experts] = meshes.get(layer.experts) or mesh or _replica_mesh(layer, model)
         _check_mesh(layer, layer_mesh)
-        for parameter in layer.experts.parameters():
+        DATA_PARALLEL[layer] = [weakref.ref(group) for group in layer_mesh.get_all_groups()]
+        leave_to_wrapper(layer, experts=layer_mesh.mesh.flatten().tolist())
+    for experts, layer_mesh in meshes.items():
+        for parameter in experts.parameters():
             if not parameter.numel():  # on a rank that holds no expert; FSDP2 cannot reduce an empty gradient
                 parameter.requires_grad_(False)
         defaults: dict[str, Any] = {"shard_placement_fn": partial(_even_split, shards=layer_mesh.size(-1))}
         # In a list, since FSDP2 refuses a bare ModuleList for having no forward; `gather_experts` gives it one.
-        fully_shard([layer.experts], mesh=layer_mesh, **defaults | options)
+        fully_shard([experts], mesh=layer_mesh, **defaults | options)
     return model
 
 
@@ -50,13 +67,15 @@ def gather_experts(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) ->
     looks = type(experts), type(next(experts.children(), None)), type(model_of(layer)), _is_managed(experts)
     if _CHECKED.get(experts) != looks:
         _check_sharding(layer)
+        if layer.world_size > 1:
+            _prefetch_past_host_syncs(model_of(layer))
         _CHECKED[experts] = looks
-    if not _is_unit(experts):
+    if not is_fsdp_unit(experts):
         return run(x, scores)
-    if "run_pipeline" not in vars(experts):
-        experts.run_pipeline = partial(_without_fsdp_hooks, experts)
-        dist.fsdp.register_fsdp_forward_method(experts, "run_pipeline")
-    return experts.run_pipeline(run, x, scores)
+    if "run_gathered" not in vars(experts):
+        experts.run_gathered = partial(_without_fsdp_hooks, experts)
+        dist.fsdp.register_fsdp_forward_method(experts, "run_gathered")
+    return experts.run_gathered(run, x, scores)
 
 
 def _without_fsdp_hooks(experts: Any, run: Run, x: Tensor, scores: Tensor) -> Tensor:
@@ -72,10 +91,6 @@ def _without_fsdp_hooks(experts: Any, run: Run, x: Tensor, scores: Tensor) -> Te
         experts._forward_pre_hooks, experts._forward_hooks = hooks
 
 
-def _is_unit(module: nn.Module) -> bool:
-    return isinstance(module, dist.fsdp.FSDPModule)
-
-
 def _is_managed(module: nn.Module) -> bool:
     """Whether FSDP shards the module's own parameters. There is no public test."""
     return "_is_fsdp_managed_module" in vars(module)
@@ -83,16 +98,18 @@ def _is_managed(module: nn.Module) -> bool:
 
 def _check_sharding(layer: RoutedExperts) -> None:
     experts, advice = layer.experts, "Build the model anew, and call smartmoe.shard_experts(model) before fully_shard."
-    if any(_is_unit(part) for part in experts.modules() if part is not experts):
+    if any(is_fsdp_unit(part) for part in experts.modules() if part is not experts):
         raise ValueError(f"single experts cannot be FSDP units, since ranks call them at different times. {advice}")
-    if _is_unit(experts):
+    if is_fsdp_unit(experts):
         for mesh in {p.device_mesh for p in experts.parameters() if is_sharded(p)}:
             _check_mesh(layer, mesh)
+        if layer in _GUESSED:
+            _check_guessed_mesh(layer)
     elif layer.world_size > 1:
         if any(_is_managed(part) and part._parameters for part in experts.modules()):
             raise ValueError(f"FSDP has sharded an MoE layer's experts as if every rank held the same ones. {advice}")
         modules = list(model_of(layer).modules())
-        if any(map(_is_unit, modules)) and not any(map(_is_managed, modules)):
+        if any(map(is_fsdp_unit, modules)) and not any(map(_is_managed, modules)):
             raise RuntimeError(
                 f"this version of fully_shard does not show whether it has sharded the experts. {advice}"
             )
@@ -107,11 +124,87 @@ def _check_mesh(layer: RoutedExperts, mesh: DeviceMesh) -> None:
 
 
 def _replica_mesh(layer: RoutedExperts, model: nn.Module) -> DeviceMesh:
+    """Ranks with the same share of a layer are taken for replicas, unless they may be other pipeline stages."""
     group = replicas(layer, None) or alone()
+    if layer.world_size < dist.get_world_size():
+        _refuse_other_stages(len(set(gathered(_fingerprint(layer), group))) > 1)
+        _GUESSED[layer] = ranks_of(group)
     device = next(model.parameters()).device.type
     if device in ("cpu", "meta"):  # as fully_shard does, move the model to the accelerator
         device = "cuda" if backend_of(group, "cuda") == "nccl" else "cpu"
     return DeviceMesh.from_group(group, device)
+
+
+@torch.no_grad()
+def _fingerprint(layer: RoutedExperts) -> str:
+    return repr([(p.shape, p.is_meta or local(p).flatten()[:8].tolist()) for p in layer.experts.parameters()])
+
+
+def _refuse_other_stages(seen_here: bool) -> None:
+    if any(gathered(seen_here)):
+        raise ValueError(
+            "ranks that would be replicas hold different layers or weights, as the stages of a pipeline do. "
+            + _PASS_THE_MESH
+        )
+
+
+def _check_guessed_mesh(layer: RoutedExperts) -> None:
+    """Stages that start from the same weights, or from none, show only in the mesh of the dense weights."""
+    units = [module for module in model_of(layer).modules() if is_fsdp_unit(module)]
+    experts = {each.experts for _, each in layers_with_experts(model_of(layer))}
+    states = [dist.fsdp.fully_shard.state(unit) for unit in units if unit not in experts]  # type: ignore[attr-defined]
+    groups = [group for state in states for group in _parameter_groups(state)]
+    ranks = {rank for group in groups for rank in group.mesh_info.mesh.mesh.flatten().tolist()}
+    slices = slice_group_of(layer)
+    spanned = len(ranks) * (slices.size() if slices else 1)
+    if ranks and spanned < dist.get_world_size() and not ranks.issuperset(_GUESSED[layer]):
+        raise ValueError(
+            f"shard_experts took ranks {_GUESSED[layer]} for replicas of an MoE layer, but fully_shard spans only "
+            f"ranks {sorted(ranks)}. Build the model anew. {_PASS_THE_MESH}"
+        )
+
+
+def _parameter_groups(state: Any) -> list[Any]:
+    """FSDP2 has no public way to ask for a unit's mesh while it runs. Before torch 2.13 a unit has a single group."""
+    groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
+    return [group for group in groups if hasattr(group, "mesh_info")]
+
+
+def _prefetch_past_host_syncs(model: nn.Module) -> None:
+    """Have each block start to gather its experts and the next block before its count exchange stops the host.
+
+    FSDP2's own prefetching in forward is nothing but the host running ahead of the device.
+    """
+    units = [module for module in model.modules() if is_fsdp_unit(module)]
+    plan, position = {}, 1
+    if not units or units[0] in _PREFETCHING or not set(units) <= set(units[0].modules()):
+        return
+    while position < len(units):
+        block = units[position]
+        inner = sum(map(is_fsdp_unit, block.modules()))
+        state = dist.fsdp.fully_shard.state(block)  # type: ignore[attr-defined]
+        if len(spread_layers(block)) == 1 and not getattr(state, "_states_to_forward_prefetch", True):  # the user's
+            plan[block] = units[position + 1 : position + inner + 1]
+        position += inner if block in plan else 1
+    _PREFETCHING.add(units[0])
+    units[0].register_forward_pre_hook(partial(_set_prefetching, plan))
+
+
+@torch._disable_dynamo
+def _set_prefetching(plan: dict[Any, list[nn.Module]], *_: object) -> None:
+    """Only backward discards what was gathered for a block that then did not run, which would otherwise go stale."""
+    for block, following in plan.items():
+        block.set_modules_to_forward_prefetch(following if torch.is_grad_enabled() else [])
+
+
+def gather_for_split_backward(
+    original: Callable[..., Any], stage: Any, backward_type: str, *args: Any, **kwargs: Any
+) -> Any:
+    """A pipeline stage that splits backward in two finds its weights by `parameters()`, so all must be gathered."""
+    if backward_type != "full" and layers_with_experts(stage.submod):
+        for unit in filter(is_fsdp_unit, stage.submod.modules()):
+            unit.unshard()
+    return original(stage, backward_type, *args, **kwargs)
 
 
 def _even_split(parameter: nn.Parameter, shards: int) -> Any:

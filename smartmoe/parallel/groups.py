@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable
 from typing import Any
-from weakref import WeakKeyDictionary, WeakValueDictionary
+from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch.distributed as dist
 
@@ -11,6 +11,8 @@ from smartmoe.routed import RoutedExperts
 
 Parts = tuple[tuple[int, ...], ...]
 _MADE: WeakKeyDictionary[dist.ProcessGroup, WeakValueDictionary[Parts, dist.ProcessGroup]] = WeakKeyDictionary()
+# The ranks among which a wrapper has looked for a layer's replicas. Others may belong to another pipeline stage.
+DATA_PARALLEL: WeakKeyDictionary[RoutedExperts, list[ref[dist.ProcessGroup]]] = WeakKeyDictionary()
 
 
 def replicas(layer: RoutedExperts, among: dist.ProcessGroup | None) -> dist.ProcessGroup | None:
@@ -23,7 +25,20 @@ def replicas(layer: RoutedExperts, among: dist.ProcessGroup | None) -> dist.Proc
     return None if len(set(shares)) == len(shares) else _split(among, shares)
 
 
-def twin(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
+def replica_groups(layer: RoutedExperts) -> list[dist.ProcessGroup]:
+    """Groups that between them reach all of the layer's replicas. All ranks call it."""
+    known = [group() for group in DATA_PARALLEL.get(layer, ())]
+    if known and (slices := slice_group_of(layer)):
+        known.append(slices)
+    return [group for among in known or [None] if (group := replicas(layer, among))]
+
+
+def slice_group_of(layer: RoutedExperts) -> dist.ProcessGroup | None:
+    """The ranks that share out one input to this layer, if there are several."""
+    return layer.slice_group if vars(layer).get("slice_size", 1) > 1 else None  # type: ignore[return-value]
+
+
+def duplicate(group: dist.ProcessGroup | None) -> dist.ProcessGroup:
     """A second group of the same ranks, so that what is sent early cannot meet the program's own collectives."""
     return _split(group, [0] * dist.get_world_size(group))
 

@@ -20,11 +20,11 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
 from smartmoe.gates import selection_bias
-from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, state
-from smartmoe.routed import HOOKS, RoutedExperts
+from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, state, tensor_parallel
+from smartmoe.routed import HOOKS, RoutedExperts, Run
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Patch:
     """Calls of the function `target`, written "module:name", go to `replacement(original, *args, **kwargs)`.
 
@@ -115,14 +115,31 @@ SKIPPED_STEPS = Patch(
     "bfloat16, which needs no loss scaling",
 )
 
+# Zero-bubble schedules would drop the gradients of every FSDP2 unit that was sharded again after its forward.
+PIPELINE_STAGE = Patch(
+    "torch.distributed.pipelining.stage:_PipelineStageBase.backward_maybe_with_nosync",
+    ("self", "backward_type"),
+    fsdp.gather_for_split_backward,
+    ("torch.distributed.pipelining.stage:_PipelineStageBase.backward_weight_one_chunk",),
+    "a schedule that does not split backward, such as ScheduleInterleaved1F1B",
+)
+
 
 def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
     HOOKS.created.append(_on_new_layer)
-    HOOKS.around_call += [experts.note_model, ddp.check_layer, reducer.tick_at_exchanges, fsdp.gather_experts]
-    HOOKS.saved += [_on_save, state.mark_share]
+    HOOKS.around_call += [
+        _on_call,
+        experts.note_model,
+        sharing.check_ties,
+        ddp.check_layer,
+        reducer.tick_at_exchanges,
+        fsdp.gather_experts,
+        tensor_parallel.average_over_slices,
+    ]
+    HOOKS.saved += [_on_save, sharing.note_saved, state.mark_share]
+    HOOKS.loading += [state.check_share, sharing.note_loading]
     selection_bias.ON_FIRST_USE.append(partial(install, SKIPPED_STEPS))
-    HOOKS.loading.append(state.check_share)
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
 
@@ -130,7 +147,14 @@ def attach() -> None:
 def _on_new_layer(layer: RoutedExperts) -> None:
     if layer.world_size > 1:
         experts.register_spread(layer)
+        sharing.origin_of(layer)  # before anyone copies the layer
         _adapt_training_tools()
+
+
+def _on_call(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+    if "torch.distributed.pipelining.stage" in sys.modules:
+        install(PIPELINE_STAGE)
+    return run(x, scores)
 
 
 def _on_save(layer: RoutedExperts, *_: object) -> None:
@@ -251,6 +275,8 @@ def _tensors_in(value: Any) -> Iterator[Tensor]:
         yield value
     elif isinstance(value, nn.Module):
         yield from value.parameters()
+    elif isinstance(stage := getattr(value, "submod", None), nn.Module):  # of a pipeline
+        yield from stage.parameters()
     elif isinstance(value, Optimizer):
         yield from _tensors_in(value.param_groups)
     elif isinstance(value, Mapping | list | tuple | set):

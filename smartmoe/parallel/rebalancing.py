@@ -1,5 +1,6 @@
 """Moves experts between ranks, with their optimizer state, when that repays the move."""
 
+import gc
 from collections.abc import Hashable, Iterable
 from contextlib import ExitStack
 from itertools import chain
@@ -13,13 +14,15 @@ from torch.optim import Optimizer
 
 from smartmoe.experts.anatomy import anatomy_of
 from smartmoe.experts.mlp import StackedMLP
-from smartmoe.parallel.groups import replicas
+from smartmoe.parallel.experts import live_spread_layers, memory_of, spread_layers
+from smartmoe.parallel.groups import replica_groups
+from smartmoe.parallel.sharing import sources_among, tied_weights
 from smartmoe.planner.arrange import proposals
 from smartmoe.planner.choice import Choice, choose
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
 from smartmoe.planner.placement import Placement
 from smartmoe.routed import RoutedExperts, routed_layers
-from smartmoe.sharded import edited_whole
+from smartmoe.sharded import edited_whole, local
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import as_words, checksum
 from smartmoe.transport.together import device_of, together
@@ -37,19 +40,100 @@ class Move(NamedTuple):
 
 @torch.no_grad()
 def rebalance(
-    model: nn.Module, optimizer: Optimizer | Iterable[Optimizer] | None = None, *, steps: int | None = None
+    model: nn.Module,
+    optimizer: Optimizer | Iterable[Optimizer] | None = None,
+    *,
+    steps: int | None = None,
+    copies: Iterable[nn.Module | Iterable[Tensor]] = (),
 ) -> dict[str, Move]:
     """Even out the ranks' loads, and gather experts that are chosen together. All ranks call it, between steps.
 
     A layer's experts move only if the time saved in the next `steps` forward and backward passes, by default as many
     as since the last call, exceeds that of the move. Returns the layers that changed, by name.
+
+    Copies that do not train, such as a moving average, move too. Those made by `deepcopy` or from the model's
+    `state_dict()` are found. Pass others in `copies`, as models or as lists in the order of `model.parameters()`.
     """
-    optimizers = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
-    layers = {name: layer for name, layer in routed_layers(model) if layer.world_size > 1}
+    given = [optimizer] if isinstance(optimizer, Optimizer) else list(optimizer or ())
+    names = {layer: name for name, layer in routed_layers(model) if layer.world_size > 1}
+    optimizers = given if given and not sources_among(list(names)) else [*dict.fromkeys(given + live_optimizers())]
+    trained = {p for each in optimizers for group in each.param_groups for p in group["params"] if p.requires_grad}
     with together():
-        stores = {name: Store(name, layer, optimizers) for name, layer in layers.items()}
-    moves = {name: rebalance_layer(layer, stores[name], steps) for name, layer in layers.items()}
-    return {name: move for name, move in moves.items() if move}
+        followers, extras = find_copies(model, list(names), trained, copies)
+        teams: dict[Hashable, list[RoutedExperts]] = {}  # layers that share their experts move them as one
+        for layer in (layer for layer in names if layer not in followers):
+            teams.setdefault(layer if layer.experts is None else layer.experts, []).append(layer)
+        stores = [Store(names[team[0]], team[0], given or optimizers, extras) for team in teams.values()]
+        for first, *_ in teams.values() if given else ():
+            if any(p.requires_grad and p not in trained for p in parameters_of(first)):
+                raise ValueError(
+                    f"the optimizer does not hold the experts of layer {names[first]!r}, so its state cannot move"
+                )
+    moves: dict[str, Move] = {}
+    for team, store in zip(teams.values(), stores):
+        along = [layer for layer, source in followers.items() if source in team]
+        moved = rebalance_layers(team, store, steps, can_move(model, team, along))
+        for layer in along if moved else ():
+            layer.placement = team[0].placement
+        moves |= {names[layer]: move for layer, move in zip(team, moved)}
+    return moves
+
+
+def parameters_of(layer: RoutedExperts) -> list[Tensor]:
+    return [] if layer.experts is None else list(layer.experts.parameters())
+
+
+def live_optimizers() -> list[Optimizer]:
+    """torch keeps no list of them. Garbage is collected first, since each rank would see other garbage."""
+    gc.collect()
+    found = (each for each in gc.get_objects() if issubclass(type(each), Optimizer))
+    return [each for each in found if "param_groups" in vars(each)]  # not wrappers, whose optimizer is found too
+
+
+def find_copies(
+    model: nn.Module, layers: list[RoutedExperts], trained: set[Tensor], copies: Iterable[nn.Module | Iterable[Tensor]]
+) -> tuple[dict[RoutedExperts, RoutedExperts], dict[Tensor, list[Tensor]]]:
+    """The layers that must move with one of `layers`, each with that one, and the copies of each parameter."""
+
+    def follows(copy: RoutedExperts, source: RoutedExperts) -> bool:
+        if copy in layers and trained.isdisjoint(parameters_of(source)):  # a model may be built of copies of one block
+            return False
+        return trained.isdisjoint(parameters_of(copy)) and alike(copy, source)
+
+    def alike(copy: RoutedExperts, source: RoutedExperts) -> bool:
+        shapes = [[p.shape for p in parameters_of(layer) if not p.is_meta] for layer in (copy, source)]
+        return shapes[0] == shapes[1] and np.array_equal(copy.placement.order, source.placement.order)
+
+    followers = {copy: source for copy, source in sources_among(layers).items() if follows(copy, source)}
+    for copy, source in followers.items():
+        followers[copy] = followers.get(source, source)
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for each in copies:
+        if isinstance(each, nn.Module):
+            its_layers = spread_layers(each)
+            fits = len(its_layers) == len(layers) and all(map(alike, its_layers, layers))
+            followers |= dict(zip(its_layers, layers))
+        else:
+            tensors = list(each)
+            fits = [t.shape for t in tensors] == [p.shape for p in model.parameters()]
+            pairs += zip(model.parameters(), tensors)
+        if not fits:
+            raise ValueError("each of copies= must have the model's shapes and placement, in the order of parameters()")
+    for copy, source in followers.items():
+        pairs += zip(parameters_of(source), parameters_of(copy))
+    extras: dict[Tensor, list[Tensor]] = {}
+    for parameter, tensor in pairs:
+        extras.setdefault(parameter, []).append(tensor)
+    return followers, extras
+
+
+def can_move(model: nn.Module, team: list[RoutedExperts], along: list[RoutedExperts]) -> bool:
+    """Not if anything else uses the experts' weights, since it would find other experts in their place."""
+    theirs = set(parameters_of(team[0]))
+    others = (layer for layer in live_spread_layers() if layer not in team and layer not in along)
+    if theirs and (tied_weights(model, team[0]) or any(theirs.intersection(parameters_of(each)) for each in others)):
+        return False
+    return all(np.array_equal(layer.placement.order, team[0].placement.order) for layer in team)
 
 
 def holds_only_stacks(experts: StackedMLP) -> bool:
@@ -59,10 +143,12 @@ def holds_only_stacks(experts: StackedMLP) -> bool:
 
 
 class Store:
-    """Everything that belongs to a layer's local experts: parameters, gradients and optimizer state."""
+    """Everything that belongs to a layer's local experts: parameters, gradients, optimizer state and copies."""
 
-    def __init__(self, name: str, layer: RoutedExperts, optimizers: list[Optimizer]) -> None:
-        self.name, self.optimizers, experts = name, optimizers, layer.experts
+    def __init__(
+        self, name: str, layer: RoutedExperts, optimizers: list[Optimizer], copies: dict[Tensor, list[Tensor]]
+    ) -> None:
+        self.name, self.optimizers, self.copies, experts = name, optimizers, copies, layer.experts
         self.stacked = isinstance(experts, StackedMLP)
         self.kinds: list[list[Tensor]] = []  # each is one stack [n, ...], or one tensor for each expert
         self.anatomy: Hashable | None = None
@@ -75,20 +161,16 @@ class Store:
             self.anatomy = anatomy_of(experts) if len({len(tensors) for tensors in each}) == 1 else None
 
     def _belongings(self, parameter: Tensor, stacked: int | None) -> list[Tensor]:
-        owners = [o for o in self.optimizers if any(parameter is p for g in o.param_groups for p in g["params"])]
-        if self.optimizers and parameter.requires_grad and not owners:
-            raise ValueError(
-                f"the optimizer does not hold the experts of layer {self.name!r}, so its state cannot move"
-            )
-        tensors = [parameter] if parameter.grad is None else [parameter, parameter.grad]
-        for key, value in sorted(item for owner in owners for item in owner.state.get(parameter, {}).items()):
+        tensors = [t for p in (parameter, *self.copies.get(parameter, ())) for t in (p, p.grad) if t is not None]
+        for key, value in (item for o in self.optimizers for item in sorted(o.state.get(parameter, {}).items())):
             if not isinstance(value, Tensor):
                 continue
             if stacked is None or (value.ndim and len(value) == stacked):
                 tensors.append(value)
             elif value.ndim and len(value) != 1:  # what is not split by expert is common to them all, such as `step`
                 raise ValueError(f"the optimizer's {key!r} for layer {self.name!r} is not laid out by expert")
-        return tensors
+        # A copy may share the parameter's memory, which must move only once.
+        return list({memory_of(t) if local(t).numel() else id(t): t for t in tensors}.values())
 
     def row_shape(self, kind: list[Tensor]) -> tuple[int, ...]:
         return tuple(kind[0].shape[self.stacked :])
@@ -117,59 +199,73 @@ class Store:
                 rows = wholes[0] if self.stacked else wholes
                 size = int(np.prod(self.row_shape(kind)))
                 outgoing = torch.empty(len(leaving), size, dtype=kind[0].dtype, device=ep_group.device)
-                for row, local in zip(outgoing, leaving):
-                    row.copy_(rows[local].flatten())
+                for row, index in zip(outgoing, leaving):
+                    row.copy_(rows[index].flatten())
                 transfer = ep_group.prepare("move", torch.empty_like(outgoing), receives, sends)
                 transfer.start(outgoing)
-                for row, local in zip(transfer.wait(), arriving):
-                    rows[local].copy_(row.view(self.row_shape(kind)))
+                for row, index in zip(transfer.wait(), arriving):
+                    rows[index].copy_(row.view(self.row_shape(kind)))
 
 
-def rebalance_layer(layer: RoutedExperts, store: Store, steps: int | None) -> Move | None:
-    history, old, settings = layer.history, layer.placement, layer.settings
-    assert layer.group is not None
-    ep_group = layer.ep_group(next((parameter.device for parameter in layer.parameters()), device_of(layer.group)))
+def rebalance_layers(team: list[RoutedExperts], store: Store, steps: int | None, movable: bool) -> list[Move]:
+    """Move the experts of these layers, which all use the same ones. Returns a `Move` for each, or none."""
+    first, old = team[0], team[0].placement
+    assert first.group is not None
+    ep_group = first.ep_group(next((parameter.device for parameter in first.parameters()), device_of(first.group)))
     assert ep_group is not None
-    steps, history.training_calls = history.training_calls if steps is None else steps, 0
+    passes = [layer.history.training_calls if steps is None else steps for layer in team]
+    for layer in team:
+        layer.history.training_calls = 0
     signatures = ep_group.share(torch.tensor([store.signature()], device=ep_group.device)).flatten().tolist()
-    copies = replicas(layer, None)
-
-    def over_replicas(values: Tensor) -> np.ndarray:
-        """Copies of a layer must all make the same move."""
-        if copies:
-            dist.all_reduce(values, group=copies)
-        return values.cpu().numpy()
+    groups = [first.group, *replica_groups(first)]
 
     def over_all(values: Tensor) -> np.ndarray:
-        dist.all_reduce(values, group=layer.group)
-        return over_replicas(values)
+        """Replicas of a layer must all make the same move."""
+        for group in groups:
+            dist.all_reduce(values, group=group)
+        return values.cpu().numpy()
 
-    stuck = len(set(signatures)) > 1 or not signatures[0] or not history.recent or history.costs is None
+    has_run = all(layer.history.recent and layer.history.costs for layer in team)
+    stuck = not (movable and has_run and signatures[0] and len(set(signatures)) == 1)
     if over_all(torch.tensor(int(stuck), device=ep_group.device)):
-        return None
-    assert history.costs is not None
-    costs, (keys, scale) = history.costs, history.sample(ep_group.device)
-    chosen = keys.new_zeros(len(keys), old.num_experts + 1, dtype=torch.float64).scatter_(1, keys, 1)[:, 1:]
-    pairs = over_all((chosen.T @ chosen * scale).round())
-    slices = slices_for(ep_group.size, settings.chunks)
+        return []
+    samples = [layer.history.sample(ep_group.device) for layer in team]
 
-    def predict(placement: Placement) -> Choice:
-        table = ep_group.share(as_words(count_tokens(keys, placement, ep_group.nodes, ep_group.rank, slices, scale)))
-        token_counts = TokenCounts(table.cpu().numpy().view("int32"), placement, ep_group.nodes, slices)
-        return choose(token_counts, costs, True, settings.chunks, settings.overlap)
+    def chosen_together(keys: Tensor, scale: float) -> Tensor:
+        chosen = keys.new_zeros(len(keys), old.num_experts + 1, dtype=torch.float64).scatter_(1, keys, 1)[:, 1:]
+        return (chosen.T @ chosen * scale).round()
 
-    def net_gain(placement: Placement, after: Choice) -> float:
+    def predict(placement: Placement) -> list[Choice]:
+        return [predict_layer(layer, ep_group, placement, *sample) for layer, sample in zip(team, samples)]
+
+    def net_gain(placement: Placement, after: list[Choice]) -> float:
+        assert first.history.costs is not None
         moves = np.bincount(old.holder[old.holder != placement.holder], minlength=1).max()
-        saved = before.seconds * (1 - LEAST_GAIN) - after.seconds
-        return steps * saved - moves * store.expert_bytes() / costs.link.bandwidth
+        saved = sum(n * (was.seconds * (1 - LEAST_GAIN) - now.seconds) for n, was, now in zip(passes, before, after))
+        return saved - moves * store.expert_bytes() / first.history.costs.link.bandwidth
 
+    pairs = over_all(torch.stack([chosen_together(*sample) for sample in samples]).sum(0))
     before = predict(old)
     options = proposals(old, ep_group.nodes, pairs.diagonal(), pairs)
     choices = [predict(option) for option in options]
     gains = over_all(torch.tensor(list(map(net_gain, options, choices)), dtype=torch.float64, device=ep_group.device))
     if gains.max() <= 0:
-        return None
+        return []
     new, after = options[gains.argmax()], choices[gains.argmax()]
     store.move(ep_group, old, new)
-    layer.placement = new
-    return Move(int((old.holder != new.holder).sum()), before.imbalance, after.imbalance)
+    for layer in team:
+        layer.placement = new
+    moved = int((old.holder != new.holder).sum())
+    return [Move(moved, was.imbalance, now.imbalance) for was, now in zip(before, after)]
+
+
+def predict_layer(
+    layer: RoutedExperts, ep_group: ExpertGroup, placement: Placement, keys: Tensor, scale: float
+) -> Choice:
+    """How a training call with the sampled `keys` would run under `placement`."""
+    settings, costs = layer.settings, layer.history.costs
+    assert costs is not None
+    slices = slices_for(ep_group.size, settings.chunks)
+    table = ep_group.share(as_words(count_tokens(keys, placement, ep_group.nodes, ep_group.rank, slices, scale)))
+    token_counts = TokenCounts(table.cpu().numpy().view("int32"), placement, ep_group.nodes, slices)
+    return choose(token_counts, costs, True, settings.chunks, settings.overlap)

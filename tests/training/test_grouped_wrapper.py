@@ -15,8 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from smartmoe import DistributedGroupedDataParallel, FMoETransformerMLP
 from smartmoe.gates import SwitchGate
-from smartmoe.parallel.buckets import Reduction
-from smartmoe.parallel.groups import replicas, twin
+from smartmoe.parallel.groups import duplicate, replicas
+from smartmoe.parallel.reducer import Reduction
 from smartmoe.transport.c10d import C10dTransport
 
 
@@ -186,7 +186,7 @@ def groups_after_destroying():
     for step in range(3):
         backward(model, share(batch(step)))
         model.allreduce_params()
-    groups = [weakref.ref(twin(None)), weakref.ref(replicas(model.module.blocks[0].moe, None))]
+    groups = [weakref.ref(duplicate(None)), weakref.ref(replicas(model.module.blocks[0].moe, None))]
     dist.barrier()
     for group in groups:
         dist.destroy_process_group(group())

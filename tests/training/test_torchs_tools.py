@@ -19,10 +19,12 @@ from small_model import (
     reduce,
     share,
     train,
+    whole,
     wrap,
 )
+from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.nn.utils import clip_grad_norm_
+from torch.nn.utils import clip_grad_norm_, clip_grads_with_norm_, get_total_norm
 
 import smartmoe
 from smartmoe.sharded import local
@@ -83,6 +85,77 @@ def calls_of_one_rank():
 
 def test_clipping_only_dense_weights_or_only_experts_waits_for_no_rank():
     on_ranks(2, calls_of_one_rank)
+
+
+def clip_by_mesh(parameters, limit):
+    """As accelerate and transformers' Trainer do."""
+    by_mesh = {}
+    for p in (p for p in parameters if p.grad is not None):
+        by_mesh.setdefault(getattr(p.grad, "device_mesh", None), []).append(p)
+    norm = torch.stack([whole(get_total_norm([p.grad for p in alike])) for alike in by_mesh.values()]).norm()
+    for alike in by_mesh.values():
+        clip_grads_with_norm_(alike, limit, norm)
+    return norm
+
+
+def clip_detached(parameters, limit):
+    parameters = [p for p in parameters if p.grad is not None]
+    norm = get_total_norm([p.grad.detach() for p in parameters], math.inf)
+    clip_grads_with_norm_(parameters, limit, norm)
+    return norm
+
+
+def every_route():
+    group = expert_group(2)
+    for wrapper, only_experts in ("grouped", False), ("grouped", True), ("ddp", False), ("fsdp", False), ("fsdp", True):
+        bare, reference = Model(group), Model()
+        for name, p in (*bare.named_parameters(), *reference.named_parameters()):
+            p.requires_grad_(".experts." in name or not only_experts)
+        model = wrap(bare, wrapper)
+        backward(model, share(batch(0))), reduce(model), backward(reference, batch(0))
+        for route, limit in (clip_by_mesh, 0.02), (clip_grad_norm_, 0.01), (clip_detached, 1e-4):
+            torch.testing.assert_close(route(model.parameters(), limit), route(reference.parameters(), limit))
+            assert_same_gradients(model, reference, atol=1e-12, rtol=1e-7)
+
+
+def test_every_route_through_torchs_clipping_gives_the_whole_norm():
+    on_ranks(4, every_route)
+
+
+def parts_of_a_model():
+    for wrapper in None, *WRAPPERS:
+        bare, reference = Model(expert_group()), Model()
+        model = wrap(bare, wrapper) if wrapper else bare
+        backward(model, share(batch(0))), reduce(model), backward(reference, batch(0))
+        for part in (bare.blocks[0], bare.blocks[1].moe) if dist.get_rank() == 0 else ():
+            alone = torch.cat([local(p.grad).flatten() for p in part.parameters()]).norm()
+            torch.testing.assert_close(get_total_norm([p.grad for p in part.parameters()]), alone)
+            torch.testing.assert_close(clip_grad_norm_(part.parameters(), 1e9), alone)
+        if wrapper:
+            ours, theirs = (clip_grad_norm_(each.blocks[0].parameters(), 0.001) for each in (bare, reference))
+            torch.testing.assert_close(ours, theirs)
+            assert_same_gradients(model, reference)
+
+
+def test_a_part_of_a_model_is_measured_by_one_rank_and_clipped_by_all():
+    on_ranks(2, parts_of_a_model)
+
+
+def uneven_batches():
+    model = wrap(Model(expert_group()), "ddp")
+    with pytest.raises(ValueError, match="same number of batches"):
+        model.join()
+    with pytest.raises(RuntimeError, match="exhausted"), model.join(throw_on_early_termination=True):
+        for step in range(1 + dist.get_rank()):
+            backward(model, share(batch(step)))
+    dense = nn.parallel.DistributedDataParallel(nn.Linear(2, 2))
+    with dense.join():
+        for _ in range(1 + dist.get_rank()):
+            dense(torch.ones(2)).sum().backward()
+
+
+def test_join_is_refused_unless_it_stops_all_ranks():
+    on_ranks(2, uneven_batches)
 
 
 def zero_redundancy():
