@@ -1,8 +1,8 @@
 """A gate in front of routed experts, with FastMoE's signature."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from itertools import chain
+from itertools import chain, count, takewhile
 from typing import Any
 
 import torch
@@ -18,10 +18,8 @@ from smartmoe.gates.context import CONTEXT, CallingLayer, padding_of
 from smartmoe.gates.recompute import Replay, Stamped
 from smartmoe.groups import GroupRef
 from smartmoe.layers import nested, slices
-from smartmoe.layers.expert_fn import Form, route_fused
 from smartmoe.layers.gating import as_matrices, build_gate
-from smartmoe.layers.layouts import stack_experts
-from smartmoe.layers.nested import Nest
+from smartmoe.layers.nested import Form, Nest, route_fused
 from smartmoe.layers.padding import PaddingAware
 from smartmoe.trace.ranges import span
 
@@ -122,10 +120,10 @@ class FMoE(PaddingAware):
         if not isinstance(self.experts, nn.ModuleList):
             return self.experts(inp, fwd_expert_count)
         outputs, start = [], 0
-        for expert, count in zip(self.experts, fwd_expert_count.split(1)):
-            rows = nested.each(partial(torch.narrow_copy, dim=0, start=start, length=int(count)), inp)
-            outputs.append(expert(rows, count) if takes_count(type(expert)) else expert(rows))  # type: ignore[arg-type]
-            start += int(count)
+        for expert, size in zip(self.experts, fwd_expert_count.split(1)):
+            rows = nested.each(partial(torch.narrow_copy, dim=0, start=start, length=int(size)), inp)
+            outputs.append(expert(rows, size) if takes_count(type(expert)) else expert(rows))  # type: ignore[arg-type]
+            start += int(size)
         return nested.each(lambda *parts: torch.cat(parts), *outputs)
 
     @torch._disable_dynamo  # plans depend on the data
@@ -235,7 +233,7 @@ class FMoE(PaddingAware):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         if self.experts is not None and not isinstance(self.experts, nn.ModuleList):
-            stack_experts(state_dict, f"{prefix}experts.", dict(self.experts.named_parameters()))
+            _stack_experts(state_dict, f"{prefix}experts.", dict(self.experts.named_parameters()))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
 
@@ -244,3 +242,14 @@ def _finite_where_masked(mask: Tensor, rows: Tensor) -> Tensor:
     if not rows.is_floating_point():
         return rows
     return rows.masked_fill((mask != 0).view(-1, *[1] * (rows.ndim - 1)) & ~rows.isfinite(), 0)
+
+
+def _stack_experts(state: dict[str, Tensor], prefix: str, names: Iterable[str]) -> None:
+    """Turn each `{prefix}{i}.{name}` [1, ...] of `state` into one `{prefix}{name}` [n, ...], in place.
+
+    FastMoE has saved its MLP experts in both layouts: stacked, as here, and since 1.0.1 as a list of stacks of one.
+    """
+    for name in names:
+        keys = list(takewhile(state.__contains__, (f"{prefix}{i}.{name}" for i in count())))
+        if keys and prefix + name not in state:
+            state[prefix + name] = torch.cat([state.pop(key) for key in keys])

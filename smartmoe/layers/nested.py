@@ -1,13 +1,19 @@
-"""Tokens made of several tensors, in lists, tuples and dicts, travel as the rows of one matrix."""
+"""Tokens made of several tensors, in lists, tuples and dicts.
+
+The core knows only rows, so they travel as the rows of one matrix, and are unpacked again for `expert_fn`.
+"""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from textwrap import shorten
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
+
+from smartmoe.routed import RoutedExperts
 
 Nest = Any  # a tensor, or containers of them, all with one row for each token
 
@@ -89,3 +95,47 @@ def _restore(columns: Tensor, like: Tensor) -> Tensor:
         values = columns.new_empty(len(columns) * like.shape[1:].numel(), dtype=like.dtype)
         values.view(torch.uint8).copy_(columns.detach().flatten())
     return values.reshape(len(columns), *like.shape[1:])
+
+
+class Form(NamedTuple):
+    """What the packed rows of a call stand for."""
+
+    tokens: Nest  # with no rows
+    autocast: torch.dtype | None  # for the experts alone, so that nested tensors travel unrounded
+
+    @classmethod
+    def of(cls, tokens: Nest, device: torch.device) -> "Form":
+        cast = not isinstance(tokens, Tensor) and torch.is_autocast_enabled(device.type)
+        return cls(blank(tokens), torch.get_autocast_dtype(device.type) if cast else None)
+
+    def casting(self, device: torch.device, enabled: bool) -> AbstractContextManager[object]:
+        return torch.autocast(device.type, self.autocast, enabled) if self.autocast else nullcontext()
+
+
+def route_fused(
+    layer: RoutedExperts,
+    expert_fn: Callable[[Nest, Tensor], Nest],
+    form: Form,
+    rows: Tensor,
+    ids: Tensor,
+    scores: Tensor,
+    meanwhile: Callable[[], None] | None = None,
+) -> Nest:
+    returned: Nest = torch.empty(0, 0)  # like a plain matrix, until the experts have spoken
+
+    def on_rows(rows: Tensor, counts: Tensor) -> Tensor:
+        nonlocal returned
+        with form.casting(rows.device, True):
+            output = expert_fn(unpack(rows, form.tokens), counts)
+        count_rows(output, "the experts' output")
+        if not all(part.is_floating_point() for part in leaves(output)):
+            raise TypeError("the experts' outputs are weighted and summed, so all of them must be floating point")
+        returned = blank(output)
+        return pack(output)
+
+    if meanwhile and form.autocast:
+        meanwhile = torch.autocast(rows.device.type, form.autocast)(meanwhile)
+    if not isinstance(form.tokens, Tensor):
+        layer._outputs.clear()  # rows of one width may stand for different nests
+    with form.casting(rows.device, False):
+        return unpack(layer.route(rows, ids, scores, meanwhile=meanwhile, fused=on_rows), returned)

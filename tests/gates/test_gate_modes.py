@@ -45,9 +45,9 @@ def test_eval_is_deterministic(name):
 def test_copies_made_after_a_forward_pass_route_alike_and_hold_no_loss(name):
     gate, x = build_gate(name), torch.randn(16, 8)
     want, had_loss = seeded(gate, x), gate.has_loss
-    for twin in copy.deepcopy(gate), pickle.loads(pickle.dumps(gate)):
-        assert not twin.has_loss and gate.has_loss == had_loss
-        assert_close(seeded(twin, x), want)
+    for clone in copy.deepcopy(gate), pickle.loads(pickle.dumps(gate)):
+        assert not clone.has_loss and gate.has_loss == had_loss
+        assert_close(seeded(clone, x), want)
 
 
 def test_built_on_the_meta_device(name):

@@ -18,14 +18,14 @@ def seeded():
     torch.manual_seed(0)
 
 
-def admit(ids_by_rank, room):
+def admit(ids_by_rank, free):
     """Lower ranks first, then earlier columns, then earlier tokens."""
-    room, kept = list(room), [ids.clone() for ids in ids_by_rank]
+    free, kept = list(free), [ids.clone() for ids in ids_by_rank]
     for ids in kept:
         for column in ids.T:
             for token, expert in enumerate(column.tolist()):
-                if expert >= 0 and room[expert]:
-                    room[expert] -= 1
+                if expert >= 0 and free[expert]:
+                    free[expert] -= 1
                 else:
                     column[token] = -1
     return kept
@@ -123,19 +123,19 @@ def test_faster_gate(monkeypatch, local, fraction):
     assert_close(gate.get_loss(), gshard_loss(logits, local))
 
 
-def swiped(ids_by_rank, room, local):
-    room, moved = list(room), [ids.clone() for ids in ids_by_rank]
+def swiped(ids_by_rank, free, local):
+    free, moved = list(free), [ids.clone() for ids in ids_by_rank]
     for slot in range(moved[0].shape[1]):
         refused = []
         for ids in moved:
             for row in ids:
-                if room[row[slot] // local]:
-                    room[row[slot] // local] -= 1
+                if free[row[slot] // local]:
+                    free[row[slot] // local] -= 1
                 else:
                     refused.append(row)
         for row in refused:
-            taker = next(rank for rank, left in enumerate(room) if left)
-            room[taker] -= 1
+            taker = next(rank for rank, left in enumerate(free) if left)
+            free[taker] -= 1
             row[slot] = taker * local + slot % local
     return moved
 

@@ -128,9 +128,9 @@ def check_copies_after_a_forward_pass():
     for name in GATES:
         layer, x = build_layer(name, moe_group=group, slice_group=group, expert_dp_comm="dp").eval(), tokens(5, 0)
         y = layer(x)
-        for twin in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
-            assert twin.moe_group is twin.slice_group is group and twin.expert_dp_comm == "dp"
-            assert_close(twin(x), y)
+        for clone in copy.deepcopy(layer), pickle.loads(pickle.dumps(layer)):
+            assert clone.moe_group is clone.slice_group is group and clone.expert_dp_comm == "dp"
+            assert_close(clone(x), y)
 
 
 def check_compiled_once_whatever_the_routing():
