@@ -1,6 +1,7 @@
 """Gates turn tokens into (expert ids, scores), and leave a balance loss for the program to collect."""
 
 from smartmoe.gates.base_gate import BaseGate
+from smartmoe.gates.context import padding_of
 from smartmoe.gates.dc_gate import DCGate
 from smartmoe.gates.faster_gate import FasterGate, gen_faster_gate
 from smartmoe.gates.gshard_gate import GShardGate
@@ -23,4 +24,5 @@ __all__ = [
     "TopKGate",
     "ZeroGate",
     "gen_faster_gate",
+    "padding_of",
 ]
