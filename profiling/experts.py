@@ -1,6 +1,6 @@
 """Time gated experts on one device, beside a plain grouped_mm layer and transformers' experts.
 
-    python profiling/experts.py                      # on a GPU three large shapes, on a CPU a small one
+    python profiling/experts.py                      # on a GPU five large shapes, on a CPU a small one
     python profiling/experts.py 4096,1024,512,32,4   # tokens, width, expert width, experts, top-k
 
 All contenders share the weights, the tokens and the routing. Times are medians; only the GEMMs count as FLOPs.
@@ -21,6 +21,7 @@ from rich.table import Column, Table
 from torch import Tensor
 
 from smartmoe import RoutedExperts, StackedMLP
+from smartmoe.experts import ops
 from smartmoe.experts.kernels.choice import describe
 
 Layer = Callable[[Tensor, Tensor, Tensor], Tensor]  # (x, expert ids, scores) -> output
@@ -29,6 +30,7 @@ SONICMOE = {  # published for an H100 in bfloat16: forward and backward TFLOP/s,
     "24576,1536,1024,32,2": ("465", "470", "0.6"),
     "32768,4096,512,128,8": ("505", "515", "2.5"),
 }
+MODELS = ["8192,2048,768,128,8", "8192,4096,14336,8,2"]  # Qwen3-30B-A3B and Mixtral
 CPU_SHAPE = "2048,512,256,32,4"
 
 
@@ -121,7 +123,7 @@ def main() -> None:
     device = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
     on_gpu, has_transformers = device.type == "cuda", importlib.util.find_spec("transformers")
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("shapes", nargs="*", default=list(SONICMOE) if on_gpu else [CPU_SHAPE])
+    parser.add_argument("shapes", nargs="*", default=[*SONICMOE, *MODELS] if on_gpu else [CPU_SHAPE])
     parser.add_argument(
         "--dtype", choices=["bfloat16", "float16", "float32"], default="bfloat16" if on_gpu else "float32"
     )
@@ -132,7 +134,10 @@ def main() -> None:
         default=["grouped_mm"] if has_transformers else [],
         help="transformers' implementations to time: grouped_mm, eager, or those that fetch a kernel, such as sonicmoe",
     )
+    parser.add_argument("--triton-gemms", action="store_true", help="use them even where grouped_mm has a kernel")
     args = parser.parse_args()
+    if args.triton_gemms:
+        ops.grouped_gemm.modules = ops.grouped_weight_grad.modules = ("gemm",)
     print(f"{torch.cuda.get_device_name(device) if on_gpu else 'CPU'}, torch {torch.__version__}; {describe(device)}")
     for shape in args.shapes:
         Console().print(compare(shape, args, device))

@@ -17,9 +17,7 @@ from reference import Case, always_hierarchical
 from torch import Tensor
 from training import small_model
 
-from smartmoe.experts.kernels.choice import describe
-from smartmoe.experts.kernels.verify import compare_with_twins as compare_with_references
-from smartmoe.experts.paths import groups_on_device
+from smartmoe.experts.kernels.choice import compare_with_references, describe, unavailable
 from smartmoe.report import runs, summary
 from smartmoe.trace.recorder import record
 from smartmoe.transport import open_transport
@@ -245,7 +243,7 @@ class Probes:
     def host_syncs(self) -> str:
         case = self.case(kind="gated", settings={"chunks": 3})
         layer, inputs = case.layer(), case.inputs(self.rank)
-        if self.size == 1 and not groups_on_device(list(layer.parameters())):
+        if self.size == 1 and unavailable(inputs[0].device):
             return "skipped: on this GPU, one rank's loop over experts waits for the counts"
         self.train(layer, inputs)
         torch.cuda.set_sync_debug_mode("error")  # it cannot see the stream manager's one wait, for the counts

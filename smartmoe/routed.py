@@ -11,14 +11,14 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from smartmoe.dispatch import select
-from smartmoe.dispatch.call import DTYPES, Call
+from smartmoe.dispatch.call import DTYPES, Call, Meanwhile
 from smartmoe.dispatch.history import History
-from smartmoe.dispatch.same_tokens import run_on_same_tokens
 from smartmoe.dispatch.settings import Settings
+from smartmoe.experts import ops
 from smartmoe.experts.binding import bind
 from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.modules import Fused
-from smartmoe.experts.sums import wide
+from smartmoe.experts.slots import wide
 from smartmoe.groups import GroupRef
 from smartmoe.planner.placement import Placement
 from smartmoe.trace.ranges import span
@@ -155,15 +155,9 @@ class RoutedExperts(nn.Module):
 
         def run(x: Tensor, scores: Tensor) -> Tensor:
             try:
-                call = self._call(x, ids, scores, fused, ep_group, layer)
+                call = self._call(x, ids, scores, fused, ep_group, layer, Meanwhile(meanwhile))
             except Exception as error:
                 self.refuse(error, x.device)
-            call.meanwhile = meanwhile
-            if self.records_load:
-                self.history.record(call.keys, self.training)
-            if ep_group and self.settings.same_tokens:
-                assert self.group is not None
-                return run_on_same_tokens(call, ep_group, self.group)
             return select.run(call)
 
         hooked: Run = run
@@ -180,6 +174,7 @@ class RoutedExperts(nn.Module):
         fused: Fused | None,
         ep_group: ExpertGroup | None,
         layer: tuple[int, int],
+        meanwhile: Meanwhile,
     ) -> Call:
         check_inputs(x, ids, scores)
         rank = ep_group.rank if ep_group else 0
@@ -190,11 +185,22 @@ class RoutedExperts(nn.Module):
                 f"rank {rank} holds {experts.count} experts, but its share of {self.placement.num_experts} experts "
                 f"on {self.world_size} ranks is {count}"
             )
-        x = x.to(experts.dtype)
-        keys, scores = ids.long() + 1, scores.to(wide(experts.dtype))
+        x, scores = x.to(experts.dtype), scores.to(wide(experts.dtype))
         output = experts.output(x) if ep_group or experts.defers_weight_grad or self.settings.max_rows else None
+        keys = self.history.record(ids, self.training) if self.records_load else ops.to_keys(ids, None)
         return Call(
-            experts, x, keys, scores, output, self.placement, self.settings, self.history, rank, ep_group, layer
+            experts,
+            x,
+            keys,
+            scores,
+            output,
+            self.placement,
+            self.settings,
+            self.history,
+            rank,
+            ep_group,
+            layer,
+            meanwhile,
         )
 
     def serve(self, x: Tensor, ids: Tensor, scores: Tensor) -> None:

@@ -41,6 +41,9 @@ class QueuedExperts:
         self.queue(5, slots)
         return x, slots
 
+    def prepare_backward(self, weights, batches, wanted, scale):
+        pass
+
     def input_grad(self, weights, slots, grad, onto):
         self.queue(5, slots)
 

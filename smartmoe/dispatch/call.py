@@ -3,16 +3,19 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from smartmoe.dispatch.history import History, in_reentrant_forward
 from smartmoe.dispatch.settings import Settings
-from smartmoe.dispatch.tables import local_experts
+from smartmoe.experts import ops
 from smartmoe.experts.interface import Experts
-from smartmoe.experts.slots import Slots
+from smartmoe.experts.keys import key_table
+from smartmoe.experts.slots import Slots, empty_sums
 from smartmoe.planner.placement import Placement
 from smartmoe.trace.ranges import span
 from smartmoe.transport.group import ExpertGroup
@@ -53,6 +56,30 @@ class Notes(NamedTuple):
     anatomy: int  # equal and not 0 on all ranks if experts can be shadowed
 
 
+class Meanwhile:
+    """Work of the caller's that needs no wire, such as shared experts. It runs once, wherever it hides the most."""
+
+    def __init__(self, work: Callable[[], None] | None) -> None:
+        self.work, self.grad_enabled = work, torch.is_grad_enabled()
+        self.error: Exception | None = None
+
+    def run(self) -> None:
+        """An exception waits for `finish`, since the other ranks are owed the rest of the call."""
+        work, self.work = self.work, None
+        try:
+            if work:
+                with span("shared experts"), torch.set_grad_enabled(self.grad_enabled):
+                    work()
+        except Exception as error:
+            self.error = error
+
+    def finish(self) -> None:
+        self.run()
+        error, self.error = self.error, None
+        if error:
+            raise error
+
+
 @dataclass
 class Call:
     experts: Experts
@@ -66,7 +93,26 @@ class Call:
     rank: int
     ep_group: ExpertGroup | None
     layer: tuple[int, int]
-    meanwhile: Callable[[], None] | None = None
+    meanwhile: Meanwhile
+
+    @cached_property
+    def weights(self) -> list[Tensor]:
+        return self.experts.weights()
+
+    @property
+    def bound(self) -> int | None:
+        """The `token_bound`, which holds only for calls without gradients."""
+        bound = self.settings.token_bound
+        return bound if bound and self.gradients < Gradients.NEEDED else None
+
+    @property
+    def output_dtype(self) -> torch.dtype:
+        return self.output[1] if self.output else self.x.dtype
+
+    def no_output(self, rows: int) -> Tensor:
+        """Zeros, onto which outputs can be summed."""
+        assert self.output is not None
+        return empty_sums(rows, self.output[0], self.scores)
 
     @property
     def grad_scale(self) -> float:
@@ -135,17 +181,17 @@ class Call:
                 raise error if self.settings.same_tokens else told_to_all(error)
 
     def require_valid(self, keys: Tensor) -> None:
-        """For paths without a host sync, where on a GPU a bad id has to end in a device-side assertion."""
+        """For paths without a count exchange. On a GPU the sort stops the device, since the host must not wait."""
         if keys.is_cpu and keys.numel():
             self.check_keys([[int(extreme) for extreme in keys.aminmax()]])
-        elif keys.numel():
-            valid = (keys >= 0) & (keys <= self.placement.num_experts)
-            torch._assert_async(valid.all(), f"an expert id is out of range in {self.name}")
 
     def slots(self, keys: Tensor, scores: Tensor, counts: Sequence[int] | None = None) -> Slots:
         """The slots that this rank's experts serve."""
-        table = local_experts(self.placement, self.rank, keys.device)
-        return Slots.sort(table[keys], scores, self.experts.count, counts)
+        placement, count = self.placement, self.experts.count
+        local = np.where(placement.holder == self.rank, placement.local, count)
+        slots = ops.sort_by_expert(keys, scores, key_table(local, count, keys.device, placement), count, counts)
+        slots.may_wait = not self.settings.token_bound
+        return slots
 
     def outward_format(self) -> Format:
         """A token with its scores and keys."""
@@ -162,14 +208,3 @@ class Call:
             return self.outward_format(), outputs
         rows, choices = (self.x.shape[1],), (self.keys.shape[1],)
         return outputs, wire_format((rows, self.x.dtype), (choices, self.scores.dtype), bits=bits)
-
-    def try_meanwhile(self) -> Exception | None:
-        """Run the caller's own work. Its exception is for later, since the peers are owed the rest of the step."""
-        meanwhile, self.meanwhile = self.meanwhile, None
-        try:
-            if meanwhile:
-                with span("shared experts"):
-                    meanwhile()
-        except Exception as error:
-            return error
-        return None

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from smartmoe.dispatch.call import Call, Payload
-from smartmoe.experts.sums import empty_sums
 from smartmoe.trace.ranges import span
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import Handshake, State
@@ -23,11 +22,12 @@ class Decode:
         self.call, self.ep_group, self.out = call, ep_group, call.outward_format()
 
     def handshake(self) -> Handshake:
-        call, bound = self.call, self.call.settings.token_bound
+        call, bound = self.call, self.call.bound
         notes = call.notes(Payload.ROWS)
-        rows = self.out.pack(call.x.detach(), call.scores.detach(), call.keys.clamp(-(2**31), 2**31 - 1))
+        rows = self.out.pack(call.x.detach(), call.scores.detach(), call.keys)
         if bound:
-            notes, rows = notes._replace(tokens=bound), F.pad(rows, (0, 0, 0, bound - len(rows)))
+            notes = notes._replace(tokens=bound)
+            rows = rows if len(rows) == bound else F.pad(rows, (0, 0, 0, bound - len(rows)))
         with span("count exchange"):
             state, blind = State.BOUNDED if bound else State.CALLING, bool(bound and call.output)
             return self.ep_group.handshake(call.name, call.subject(), notes, rows.flatten(), state, blind)
@@ -51,20 +51,17 @@ class Decode:
 
     def _serve(self, packed: Tensor, counts: list[int] | None) -> Tensor:
         call, ep_group = self.call, self.ep_group
-        assert call.output is not None
-        back = call.formats(backward=False)[1]
-        (width, dtype), each = call.output, [len(packed) // ep_group.size] * ep_group.size
+        back, each = call.formats(backward=False)[1], [len(packed) // ep_group.size] * ep_group.size
         with ep_group.guarded(f"{call.name}, forward"):
             combine = ep_group.prepare("combine", back.empty(len(packed), packed.device), each, each, chunk=0)
             rows, scores, keys = self.out.unpack(packed)
-            sums = empty_sums(len(rows), width, scores)
             if call.experts.count:
                 slots = call.slots(keys, scores, counts)
                 with span("experts", chunk=0, slots=len(slots)), torch.no_grad():
-                    call.experts.forward(call.experts.weights(), rows, slots, sums, False)
+                    sums = call.experts.forward(call.weights, rows, slots, None, False)[0]
+            else:
+                sums = call.no_output(len(rows))
             combine.start(back.pack(sums))
-            interrupted = call.try_meanwhile()
+            call.meanwhile.run()
             partial = back.unpack(combine.wait())[0].unflatten(0, (ep_group.size, each[0]))
-        if interrupted:
-            raise interrupted
-        return partial[:, : len(call.x)].sum(0, dtype=scores.dtype).to(dtype)
+        return partial[:, : len(call.x)].sum(0)  # torch sums 16-bit values in float32

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.module_tracker import ModuleTracker
 
+from smartmoe.experts import ops
 from smartmoe.planner.costs import Costs
 from smartmoe.trace.unobserved import unobserved
 
@@ -38,20 +39,24 @@ class History:
         self._counts: Tensor | None = None
 
     @unobserved()
-    def record(self, keys: Tensor, training: bool) -> None:
+    def record(self, ids: Tensor, training: bool) -> Tensor:
+        """Count a call's expert ids, and return them as keys."""
         if recomputing():
-            return
-        keys = keys.clamp(0, self.num_experts)
-        counts = keys.new_zeros(self.num_experts + 1) if self._counts is None else self._counts.to(keys.device)
-        self._counts = counts.scatter_add(0, keys.flatten(), keys.new_ones(keys.numel()))
+            return ops.to_keys(ids, None)
+        if self._counts is None or self._counts.device != ids.device:
+            with torch.inference_mode(False):  # later calls add to it in place
+                zeros = torch.zeros(self.num_experts + 1, dtype=torch.int64, device=ids.device)
+                self._counts = zeros if self._counts is None else zeros.copy_(self._counts)
+        keys = ops.to_keys(ids, self._counts)
         if training:
             self.training_calls += 1
             self.recent.append((len(keys), keys[:: len(keys) // SAMPLE + 1].clone()))
+        return keys
 
     def sample(self, device: torch.device) -> tuple[Tensor, float]:
         """Keys from the recent calls, and how many of one call's tokens each of their rows stands for."""
         calls = [(tokens, keys) for tokens, keys in self.recent if keys.shape[1] == self.recent[-1][1].shape[1]]
-        keys = torch.cat([keys.to(device) for _, keys in calls])
+        keys = torch.cat([keys.to(device) for _, keys in calls]).clamp_(0, self.num_experts)
         return keys, sum(tokens for tokens, _ in calls) / len(calls) / max(1, len(keys))
 
     def _read(self) -> Tensor:

@@ -10,9 +10,8 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from smartmoe.dispatch.call import Call, Notes
 from smartmoe.experts.interface import Experts, Weights
-from smartmoe.experts.room import all_sms, exchange_sms
-from smartmoe.experts.slots import Slots
-from smartmoe.experts.sums import wide
+from smartmoe.experts.reserved_sms import all_sms, exchange_sms
+from smartmoe.experts.slots import Slots, wide
 from smartmoe.planner.costs import FEW_ROWS, Costs, Speed
 from smartmoe.planner.overheads import BATCH_LAUNCHES, Overheads, gpu_overheads
 from smartmoe.trace.unobserved import unobserved
@@ -121,6 +120,7 @@ def trial_batch(experts: Experts, weights: Weights, x: Tensor, count: int, rows:
     def step() -> None:
         output, tape = experts.forward(weights, tokens, slots, None, backward)
         if backward:
+            experts.prepare_backward(weights, [tape], [True] * len(weights), 1)
             experts.input_grad(weights, tape, output.to(x.dtype), None)
             experts.weight_grad(weights, [tape], [True] * len(weights), 1)
 

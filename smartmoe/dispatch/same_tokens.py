@@ -1,17 +1,17 @@
 """All ranks hold the same tokens: each computes its own experts, and one sum over the ranks completes the output."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from smartmoe.dispatch.call import Call, Gradients, Payload
-from smartmoe.dispatch.pipeline import run_plan
-from smartmoe.planner.plan import Plan
 from smartmoe.transport.group import ExpertGroup
-from smartmoe.transport.handshake import as_words, told_to_all
+from smartmoe.transport.handshake import Handshake, State, as_words, told_to_all
 
 INLINE_BYTES = 1 << 15  # a partial sum this small rides in the first message
 
@@ -32,20 +32,21 @@ class SumOfGradients(torch.autograd.Function):
 
 class SumOfOutputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, call: Call, ep_group: ExpertGroup, group: dist.ProcessGroup) -> Tensor:
-        inline = partial.nbytes <= INLINE_BYTES
+    def forward(ctx: Any, partial: Tensor, call: Call, ep_group: ExpertGroup, bound: int | None) -> Tensor:
+        rows = partial if bound is None else F.pad(partial, (0, 0, 0, bound - len(partial)))
+        inline = rows.nbytes <= INLINE_BYTES
         subject = (*call.subject(), ("the number of tokens, with same_tokens=True,", len(partial)))
         # Ranks whose routing differs hold different tokens, and their sum would mean nothing.
         routing = (call.keys * torch.arange(1, len(partial) + 1, device=partial.device)[:, None]).sum().view(1)
-        payload = torch.cat([routing, as_words(partial)]) if inline else routing
-        handshake = ep_group.handshake(call.name, subject, call.notes(Payload.NOTHING), payload)
-        if any(handshake.idle) or len(set(handshake.table[:, 0].tolist())) > 1:
-            raise told_to_all(ValueError(f"{call.name} has same_tokens=True, but the ranks routed different tokens"))
+        payload = torch.cat([routing, as_words(rows)]) if inline else routing
+        state = State.BOUNDED if bound else State.CALLING
+        handshake = ep_group.handshake(call.name, subject, call.notes(Payload.NOTHING), payload, state, bool(bound))
+        require_same_routing(call, handshake, routing)
         if inline:
             parts = handshake.payloads[:, 1:].view(partial.dtype)[:, : partial.numel()]
-            return parts.unflatten(1, partial.shape).sum(0, dtype=call.scores.dtype).to(partial.dtype)
+            return parts.unflatten(1, partial.shape).sum(0)
         total = partial.clone()
-        dist.all_reduce(total, group=group)
+        dist.all_reduce(total, group=ep_group.process_group())
         return total
 
     @staticmethod
@@ -53,13 +54,22 @@ class SumOfOutputs(torch.autograd.Function):
         return grad, None, None, None
 
 
-def run_on_same_tokens(call: Call, ep_group: ExpertGroup, group: dist.ProcessGroup) -> Tensor:
-    training, x, scores = call.gradients == Gradients.NEEDED, call.x, call.scores
-    if training:
-        x, scores = SumOfGradients.apply(group, x, scores)
+def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> None:
+    problem = f"{call.name} has same_tokens=True, but the ranks routed different tokens"
+    if handshake.payloads_on_host is None and not routing.is_cpu:
+        torch._assert_async((handshake.payloads[:, 0] == routing).all(), problem)
+        return
+    seen = handshake.payloads if handshake.payloads_on_host is None else handshake.payloads_on_host
+    if any(handshake.idle) or len(set(seen[:, 0].tolist())) > 1:
+        raise told_to_all(ValueError(problem))
+
+
+def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[[Call], Tensor]) -> Tensor:
+    x, scores = call.x, call.scores
+    if call.gradients == Gradients.NEEDED:
+        x, scores = SumOfGradients.apply(ep_group.process_group(), x, scores)
     try:
-        call.require_valid(call.keys)
-        partial = run_plan(replace(call, x=x, scores=scores), Plan(), training)
+        partial = run_locally(replace(call, x=x, scores=scores))
     except (ValueError, RuntimeError) as error:
         ep_group.refuse(error)
-    return SumOfOutputs.apply(partial, call, ep_group, group)
+    return SumOfOutputs.apply(partial, call, ep_group, call.bound)

@@ -1,15 +1,29 @@
-"""From a call to its output: meet the other ranks, agree on a plan, and run it."""
+"""The one place that chooses how a call runs. The first line that applies decides:
 
+| If                                            | It runs                  | In               |
+|-----------------------------------------------|--------------------------|------------------|
+| the layer has one rank                        | on that rank             | `pipeline.py`    |
+| all ranks have the same tokens                | there, and is summed     | `same_tokens.py` |
+| all ranks have a few tokens, and no gradients | as a decoding step       | `decode.py`      |
+| anything else                                 | counted, planned, chunked| `pipeline.py`    |
+
+Each of them runs in rounds if a rank would hold more than `max_rows`, and keeps its host from waiting for the device
+under a `token_bound`.
+"""
+
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from smartmoe.dispatch import decode
-from smartmoe.dispatch.call import Call, Gradients, Notes, Payload
+from smartmoe.dispatch.call import Call, Gradients, Meanwhile, Notes, Payload
+from smartmoe.dispatch.decode import Decode
 from smartmoe.dispatch.measure import agreed_costs
 from smartmoe.dispatch.pipeline import run_plan
+from smartmoe.dispatch.same_tokens import run_on_same_tokens
 from smartmoe.planner import decoding
 from smartmoe.planner.choice import choose
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
@@ -21,56 +35,77 @@ from smartmoe.transport.handshake import Handshake, as_words, checksum, told_to_
 
 def run(call: Call) -> Tensor:
     ep_group = call.ep_group
+    if call.bound and len(call.x) > call.bound:
+        error = ValueError(f"{call.name} got {len(call.x)} tokens, but its token_bound is {call.bound}")
+        raise ep_group.refuse(error) if ep_group else error
     if ep_group is None:
-        return run_alone(call)
-    small = try_decode(call, ep_group)
-    handshake = small.handshake() if small else exchange_counts(call, ep_group)
-    notes = call.hear(handshake).values()
-    payloads = {each.payload for each in notes}
-    if payloads == {Payload.ROWS}:
-        return (small or decode.Decode(call, ep_group)).finish(handshake, max(each.tokens for each in notes))
-    if Payload.ROWS in payloads:  # the ranks that sent rows have now learned that they must count
-        handshake = exchange_counts(call, ep_group)
-    return run_counted(call, ep_group, handshake)
+        output = run_locally(call)
+    elif call.settings.same_tokens:
+        output = run_on_same_tokens(call, ep_group, run_locally)
+    else:
+        output = run_across_ranks(call, ep_group)
+    call.meanwhile.finish()
+    return output
 
 
-def run_alone(call: Call) -> Tensor:
-    limit, (tokens, top_k) = call.settings.max_rows, call.keys.shape
+def run_locally(call: Call) -> Tensor:
+    """This rank's experts on this rank's tokens."""
     training = call.gradients == Gradients.NEEDED
-    if limit and tokens * top_k > limit and tokens > 1 and not call.experts.mixes_rows:
-        return run_in_rounds(call, -(-tokens // max(1, limit // top_k)), training)
+    if (rounds := rounds_for(call, len(call.x), call.keys.shape[1])) > 1:
+        return run_in_rounds(call, rounds, training, run_locally)
     call.require_valid(call.keys)
     return run_plan(call, Plan(), training)
 
 
-def try_decode(call: Call, ep_group: ExpertGroup) -> decode.Decode | None:
-    """Each rank decides for itself. If only some of them send rows, all go on to count."""
-    settings, tokens = call.settings, len(call.x)
+def run_across_ranks(call: Call, ep_group: ExpertGroup) -> Tensor:
+    """Each rank decides for itself whether to decode. If only some of them send rows, all go on to count."""
+    decode = Decode(call, ep_group) if wants_to_decode(call, ep_group) else None
+    if decode and call.bound and (rounds := rounds_for(call, call.bound, call.keys.shape[1] * ep_group.size)) > 1:
+        smaller = replace(call, settings=replace(call.settings, token_bound=-(-call.bound // rounds)))
+        return run_in_rounds(smaller, rounds, False, partial(run_across_ranks, ep_group=ep_group))
+    handshake = decode.handshake() if decode else exchange_counts(call, ep_group)
+    notes = call.hear(handshake)
+    payloads = {each.payload for each in notes.values()}
+    if payloads == {Payload.ROWS}:
+        return (decode or Decode(call, ep_group)).finish(handshake, max(each.tokens for each in notes.values()))
+    if Payload.ROWS in payloads:
+        handshake = exchange_counts(call, ep_group)
+        notes = call.hear(handshake)
+    return run_counted(call, ep_group, handshake, notes)
+
+
+def wants_to_decode(call: Call, ep_group: ExpertGroup) -> bool:
+    settings = call.settings
     if call.gradients >= Gradients.NEEDED or ep_group.overheard or not call.experts.row_wise:
-        return None
-    if bound := settings.token_bound:
-        if tokens > bound:
-            ep_group.refuse(ValueError(f"{call.name} got {tokens} tokens, but its token_bound is {bound}"))
-        return decode.Decode(call, ep_group)
+        return False
     costs = None if settings.chunks or settings.max_rows else ep_group.costs.get(call.kind)
-    return decode.Decode(call, ep_group) if costs and decoding.suits(costs, ep_group.size, *call.keys.shape) else None
+    return bool(call.bound or (costs and decoding.suits(costs, ep_group.size, *call.keys.shape)))
 
 
 def exchange_counts(call: Call, ep_group: ExpertGroup) -> Handshake:
     settings, experts = call.settings, call.experts
     with span("count exchange"):
-        row = count_tokens(
-            call.keys, call.placement, ep_group.nodes, call.rank, slices_for(ep_group.size, settings.chunks)
-        )
+        slices = slices_for(ep_group.size, settings.chunks)
+        row = count_tokens(call.keys, call.placement, ep_group.nodes, call.rank, slices)
         anatomy = experts.interchangeable() if settings.shadow else None
         size = sum(p.numel() for p in experts.parameters) * call.x.element_size() // max(1, experts.count)
         notes = call.notes(Payload.COUNTS, size, 0 if anatomy is None else 1 + checksum(anatomy))
-        return ep_group.handshake(call.name, call.subject(), notes, as_words(row))
+        meanwhile = None if call.x.is_cpu else partial(work_without_counts, call, ep_group)
+        return ep_group.handshake(call.name, call.subject(), notes, as_words(row), meanwhile=meanwhile)
 
 
-def run_counted(call: Call, ep_group: ExpertGroup, handshake: Handshake) -> Tensor:
-    settings, notes = call.settings, call.hear(handshake)
-    table = handshake.table.view("int32")
+def work_without_counts(call: Call, ep_group: ExpertGroup) -> None:
+    """Keeps a GPU busy while its host waits for the counts and plans.
+
+    Between nodes, or with chunks by request, the shared experts are worth more at the end, where they hide a combine.
+    """
+    _ = call.weights  # autocast's copies
+    if call.settings.overlap and len(ep_group.nodes) == 1 and not call.settings.chunks:
+        call.meanwhile.run()
+
+
+def run_counted(call: Call, ep_group: ExpertGroup, handshake: Handshake, notes: dict[int, Notes]) -> Tensor:
+    settings, table = call.settings, handshake.table.view("int32")
     token_counts = TokenCounts(table, call.placement, ep_group.nodes, slices_for(ep_group.size, settings.chunks))
     call.check_keys(token_counts.extremes.tolist())
     training = agree_on_backward(call, notes)
@@ -81,7 +116,7 @@ def run_counted(call: Call, ep_group: ExpertGroup, handshake: Handshake) -> Tens
     busiest = int(choice.work.max())
     limit = None if any(each.mixes_rows for each in notes.values()) else settings.max_rows
     if limit and busiest > limit and max(each.tokens for each in notes.values()) > 1:
-        return run_in_rounds(call, -(-busiest // limit), training)
+        return run_in_rounds(call, -(-busiest // limit), training, partial(run_across_ranks, ep_group=ep_group))
     return run_plan(call, make_plan(token_counts, choice, costs, call.rank), training)
 
 
@@ -98,17 +133,20 @@ def agree_on_backward(call: Call, notes: dict[int, Notes]) -> bool:
     return Gradients.NEEDED in modes
 
 
-def run_in_rounds(call: Call, rounds: int, training: bool) -> Tensor:
+def rounds_for(call: Call, tokens: int, slots_per_token: int) -> int:
+    """How many rounds keep to `max_rows` however the tokens are routed. A round holds at least one token."""
+    limit = call.settings.max_rows
+    return -(-tokens // max(1, limit // slots_per_token)) if limit and not call.experts.mixes_rows else 1
+
+
+def run_in_rounds(call: Call, rounds: int, training: bool, run_round: Callable[[Call], Tensor]) -> Tensor:
     """A share of the tokens at a time. Backward computes each round again, so that no two are in memory at once."""
 
     def one_round(x: Tensor, keys: Tensor, scores: Tensor) -> Tensor:
-        return run(replace(call, x=x, keys=keys, scores=scores, meanwhile=None))
+        return run_round(replace(call, x=x, keys=keys, scores=scores, meanwhile=Meanwhile(None)))
 
     sizes = [(len(call.x) + each) // rounds for each in range(rounds)]
     shares = zip(call.x.split(sizes), call.keys.split(sizes), call.scores.split(sizes))
-    outputs = [
-        checkpoint(one_round, *share, use_reentrant=False) if training else one_round(*share) for share in shares
-    ]
-    if interrupted := call.try_meanwhile():
-        raise interrupted
-    return torch.cat(outputs)
+    return torch.cat(
+        [checkpoint(one_round, *share, use_reentrant=False) if training else one_round(*share) for share in shares]
+    )

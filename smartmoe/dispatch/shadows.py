@@ -5,16 +5,18 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from smartmoe.experts.interface import Experts, Grads, Weights
+from smartmoe.dispatch.call import Call
+from smartmoe.experts.interface import Grads, Weights
 from smartmoe.planner.plan import Loan
-from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.wire import wire_format
 
 
 class Shadows:
     """One direction of a loan. An expert is one row on the wire."""
 
-    def __init__(self, ep_group: ExpertGroup, experts: Experts, weights: Weights, loan: Loan, backward: bool) -> None:
+    def __init__(self, call: Call, weights: Weights, loan: Loan, backward: bool) -> None:
+        ep_group, experts = call.ep_group, call.experts
+        assert ep_group is not None
         self.experts, self.weights, self.loan = experts, weights, loan
         self.format = wire_format(*((tuple(stack.shape[1:]), stack.dtype) for stack in experts.stack(weights, [])))
         sends, receives = reversed(loan.hop) if backward else loan.hop

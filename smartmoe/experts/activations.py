@@ -89,7 +89,15 @@ class Activation:
         hidden = activate(self.function, self.gated, pre)
         return hidden if self.known else hidden.to(pre.dtype)  # CUDA's autocast runs pow, exp and softplus in float32
 
-    def again(self, pre: Tensor) -> tuple[Tensor, Function]:
+    def backward(self, hidden_grad: Tensor, pre: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Of `scores * self(pre)`: the gradient of `pre`, the result itself, and the gradient of the scores."""
+        hidden, backward = self._again(pre)
+        score_grad = (hidden_grad.to(scores.dtype) * hidden).sum(1)
+        # A function that we do not know may return its input, or keep its output for its own backward.
+        scored = torch.mul(hidden, scores[:, None], out=hidden if self.known else torch.empty_like(hidden))
+        return backward(hidden_grad.mul_(scores[:, None])), scored, score_grad
+
+    def _again(self, pre: Tensor) -> tuple[Tensor, Function]:
         """The hidden rows once more, and the function from their gradient to that of `pre`."""
         known = self.known
         if known is None:

@@ -8,9 +8,8 @@ from torch import Tensor, nn
 
 from smartmoe.experts.activations import Activation
 from smartmoe.experts.interface import Experts
-from smartmoe.experts.mlp import StackedMLP
+from smartmoe.experts.mlp import StackedMLP, stacked_mlps
 from smartmoe.experts.modules import Fused, FusedModule, Modules
-from smartmoe.experts.stacked import Stacked
 
 
 def row_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -46,4 +45,4 @@ def bind(
     biases = [bias for bias in (first.bias, second.bias) if bias is not None]
     if activation is None or len(biases) == 1 or any(map(is_hooked, (module, first, second, module.activation))):
         return FusedModule(module, module, module, module.num_expert, dtype, outputs, row_wise=True)
-    return Stacked([*weights, *biases], activation, dtype)
+    return stacked_mlps([*weights, *biases], activation, dtype)

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FEW_ROWS = 4  # up to here a GEMM only streams the weight, and oneDNN's repacking of it does not pay
+LONGEST_RUN = 1024  # slots in one GEMM
 SMALLEST_WEIGHT = 1 << 14  # elements; below that, calling oneDNN costs more than it saves
 TILE = 1 << 18  # elements of a weight gradient that oneDNN computes at once
 

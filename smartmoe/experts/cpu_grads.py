@@ -1,20 +1,31 @@
-"""Weight gradients on a CPU: one expert at a time, and one band of its hidden units at a time."""
+"""Weight gradients on a CPU: one expert at a time, and one band of its hidden units at a time.
+
+Where the weights are large and the slots few, the operands are parked inside the gradient's own memory. That keeps the
+step's peak below a blocking layer's, which computes each gradient as soon as it can.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from smartmoe.experts.blocks import Piece
-from smartmoe.experts.cpu_blocks import LONGEST_RUN
-from smartmoe.experts.cpu_gemm import Gemm
+from smartmoe.experts.cpu_gemm import LONGEST_RUN, Gemm
 from smartmoe.experts.interface import Grads, Weights
 
 SMALLEST_PARKED = 1 << 18  # elements in one expert's weight
 STRIPE = 128  # parked values lie in stripes of up to this many columns
+
+
+class Operand(NamedTuple):
+    """One block's share of a layer's weight gradient: the products of `values` and the block's rows of `batch`."""
+
+    block: Any
+    batch: Tensor  # [R, d] the input for the first layer, the output's gradient for the second
+    values: Tensor  # [N, h] the gradient of `pre` for the first layer, the scored hidden rows for the second
 
 
 @dataclass
@@ -31,10 +42,10 @@ class Terms:
 Layer = dict[int, list[Terms]]  # by expert
 
 
-def by_expert(pieces: list[Piece], limit: float) -> Layer:
-    """Takes the values out of `pieces`."""
+def by_expert(operands: list[Operand], limit: float) -> Layer:
+    """Takes the values out of `operands`."""
     layer: Layer = defaultdict(list)
-    for block, batch, values in pieces:
+    for block, batch, values in operands:
         sizes = [size for run in block.runs for size in (run.length, run.size - run.length)]
         columns = (column.split_with_sizes(sizes)[::2] for column in (block.rows, block.scores, values))
         for run, rows, scores, part in zip(block.runs, *columns):
@@ -45,21 +56,21 @@ def by_expert(pieces: list[Piece], limit: float) -> Layer:
             groups[-1].sources.append((batch, rows))
             groups[-1].scores.append(scores)
             groups[-1].values.append(part)
-    pieces.clear()
+    operands.clear()
     return layer
 
 
-def park(terms: Terms, room: Tensor) -> Tensor:
-    """Move as many values as fit to `room`, and return what is left of it."""
+def park(terms: Terms, space: Tensor) -> Tensor:
+    """Move as many values as fit to `space`, and return what is left of it."""
     parts, terms.values, terms.parked = terms.values, [], True
     for part in parts:
-        part = part.unflatten(1, (-1, room.shape[2]))
-        fits = min(part.shape[0], room.shape[0])
-        terms.values.append(room[:fits, : part.shape[1]].copy_(part[:fits]))
+        part = part.unflatten(1, (-1, space.shape[2]))
+        fits = min(part.shape[0], space.shape[0])
+        terms.values.append(space[:fits, : part.shape[1]].copy_(part[:fits]))
         if fits < part.shape[0]:
             terms.values.append(part[fits:].clone())
-        room = room[fits:]
-    return room
+        space = space[fits:]
+    return space
 
 
 def gradients_dominate(layer: Layer, w1: Tensor) -> bool:
@@ -75,8 +86,8 @@ def park_all(firsts: Layer, seconds: Layer, first_grad: Tensor, d_hidden: int) -
     """
     for expert, (terms, *more) in firsts.items():
         if not more:
-            room = first_grad[expert].view(-1, first_grad.shape[2], math.gcd(d_hidden, STRIPE)).transpose(0, 1)
-            park(seconds[expert][0], park(terms, room))
+            space = first_grad[expert].view(-1, first_grad.shape[2], math.gcd(d_hidden, STRIPE)).transpose(0, 1)
+            park(seconds[expert][0], park(terms, space))
     return first_grad
 
 
@@ -126,11 +137,11 @@ def add_terms(
         del values
 
 
-def weight_grad(pieces: Sequence[list[Piece]], weights: Weights, wanted: Sequence[bool], scale: float) -> Grads:
-    """As `twins.weight_grad`."""
-    (w1, w2, *biases), block = weights, pieces[0][0].block
+def weight_grad(operands: Sequence[list[Operand]], weights: Weights, wanted: Sequence[bool], scale: float) -> Grads:
+    """The gradients of the `wanted` layers' weights, times `scale`. It empties each layer's list of `operands`."""
+    (w1, w2, *biases), block = weights, operands[0][0].block
     limit = max(LONGEST_RUN, w1.shape[2]) if w1.itemsize > 2 else math.inf  # 16 bits are too few to accumulate in
-    layers = [by_expert(each, limit) for each in pieces]
+    layers = [by_expert(each, limit) for each in operands]
     grads: Grads = [None] * len(weights)
     if all(wanted) and gradients_dominate(layers[0], w1):
         grads[0] = park_all(layers[0], layers[1], w1.new_empty(w1.shape), w2.shape[2])

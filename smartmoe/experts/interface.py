@@ -16,6 +16,7 @@ from smartmoe.experts.slots import Slots
 
 Weights = Sequence[Tensor]
 Grads = list[Tensor | None]
+RowGrads = Sequence[Tensor]  # the gradients of a batch's rows `[R, d]` and of their scores `[R, k]`
 
 
 @dataclass
@@ -60,9 +61,14 @@ class Experts(ABC):
         The rows of `x` may be strided. Without `keep` there will be no backward.
         """
 
+    def prepare_backward(self, weights: Weights, tapes: Sequence[Tape], wanted: Sequence[bool], scale: float) -> None:  # noqa: B027
+        """Called before these batches' `input_grad`, with what `weight_grad` will be given after it."""
+
     @abstractmethod
-    def input_grad(self, weights: Weights, tape: Tape, grad: Tensor, onto: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The gradient of the rows, added `onto` a wide tensor if there is one, and that of each slot's score."""
+    def input_grad(
+        self, weights: Weights, tape: Tape, grad: Tensor, onto: RowGrads | None, out: RowGrads | None = None
+    ) -> RowGrads:
+        """Added `onto` wide tensors if there are any. Otherwise they may go to `out`, which is then returned."""
 
     @abstractmethod
     def weight_grad(self, weights: Weights, tapes: Sequence[Tape], wanted: Sequence[bool], scale: float) -> Grads:

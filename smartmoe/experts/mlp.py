@@ -6,8 +6,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from smartmoe.experts.activations import Function, activate
+from smartmoe.experts.activations import Activation, Function, activate
+from smartmoe.experts.cpu import CpuMLP
+from smartmoe.experts.gpu import GpuMLP
 from smartmoe.experts.linear import FMoELinear
+from smartmoe.experts.stacked import Stacked
 
 
 class StackedMLP(nn.Module):
@@ -55,3 +58,8 @@ class StackedMLP(nn.Module):
 
     def extra_repr(self) -> str:
         return f"gated={self.gated}"
+
+
+def stacked_mlps(parameters: Sequence[Tensor], activation: Activation, dtype: torch.dtype) -> Stacked:
+    """The hand-written forward and backward for these parameters' device."""
+    return (CpuMLP if parameters[0].is_cpu else GpuMLP)(parameters, activation, dtype)

@@ -14,12 +14,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_
 
 from smartmoe.experts.activations import KNOWN, Activation
 from smartmoe.experts.anatomy import anatomy_of
-from smartmoe.experts.interface import Experts, Grads, Tape, Weights
+from smartmoe.experts.interface import Experts, Grads, RowGrads, Tape, Weights
 from smartmoe.experts.mixing import watching_rows
-from smartmoe.experts.slots import Slots
-from smartmoe.experts.stacked import Stacked
+from smartmoe.experts.mlp import stacked_mlps
+from smartmoe.experts.slots import Slots, add_rows, empty_sums
 from smartmoe.experts.stand_ins import StandIns
-from smartmoe.experts.sums import add_rows, empty_sums
 from smartmoe.trace.unobserved import unobserved
 
 Fused = Callable[[Tensor, Tensor], Tensor]
@@ -151,12 +150,14 @@ class Differentiated(Experts):
         saved.append(output.detach())
         return saved[-1]
 
-    def input_grad(self, weights: Weights, tape: Tape, grad: Tensor, onto: Tensor | None) -> tuple[Tensor, Tensor]:
+    def input_grad(
+        self, weights: Weights, tape: Tape, grad: Tensor, onto: RowGrads | None, out: RowGrads | None = None
+    ) -> RowGrads:
         slots, graph, output = tape.slots, tape.notes, tape.tensors[-1]
         index, scores = slots.rows[: len(output)], slots.scores[: len(output)]
         upstream = grad.index_select(0, index).to(scores.dtype)
         score_grad = F.pad((upstream * output).sum(1), (0, len(slots) - len(output)))
-        x_grad = empty_sums(len(grad), graph.width, scores) if onto is None else onto
+        x_grad = empty_sums(len(grad), graph.width, scores) if onto is None else onto[0]
         if graph.output is not None:
             torch.autograd.backward(
                 [graph.output],
@@ -167,7 +168,7 @@ class Differentiated(Experts):
             if graph.arrived:
                 add_rows(x_grad, index, graph.arrived.pop())
         tape.tensors.clear()
-        return x_grad, score_grad
+        return x_grad, slots.spread(score_grad, onto[1] if onto else None)
 
     def weight_grad(self, weights: Weights, tapes: Sequence[Tape], wanted: Sequence[bool], scale: float) -> Grads:
         grads: Grads = []
@@ -183,7 +184,7 @@ class Differentiated(Experts):
         each = sum(parameter.numel() for parameter in self.parameters[: self.scaled]) // max(1, self.count)
         weight = x.new_zeros(min(1, self.count), max(1, each // (2 * x.shape[1])), x.shape[1])
         weights = [weight, weight.view(len(weight), *weight.mT.shape[1:])]
-        return Stacked(weights, Activation(F.gelu, False, KNOWN["gelu"]), x.dtype), weights
+        return stacked_mlps(weights, Activation(F.gelu, False, KNOWN["gelu"]), x.dtype), weights
 
     def interchangeable(self) -> Hashable | None:
         return None

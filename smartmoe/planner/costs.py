@@ -10,6 +10,7 @@ from typing import NamedTuple
 from smartmoe.planner.overheads import BATCH_LAUNCHES, Overheads
 from smartmoe.transport.link import Link
 
+MOST_RESERVED = 0.25  # of a GPU, for the transfers
 FEW_ROWS = 32
 JITTER = 0.25  # of a chunk's time is added on the wire, since ranks and links never quite keep time
 SORT_LAUNCHES, SEND_LAUNCHES = 1, 2  # to sort a call's rows by rank, and to gather and send one chunk of them
@@ -51,9 +52,9 @@ class Costs:
         visited = experts * (1 - (1 - 1 / experts) ** slots) if experts > 1 else 1
         return visited * self.speed.visit(slots / visited)
 
-    def overlapped_batch(self, slots: float, experts: float) -> float:
-        """The same in a chunked pass, which leaves part of the device to the transfers."""
-        return self.batch(slots, experts) / (1 - self.overheads.reserved)
+    def overlapped_batch(self, slots: float, experts: float, lanes: int) -> float:
+        """The same in a chunked pass, which leaves part of the device to the transfers of each lane."""
+        return self.batch(slots, experts) / (1 - min(MOST_RESERVED, lanes * self.overheads.reserved))
 
 
 class Demand(NamedTuple):
@@ -68,6 +69,10 @@ class Demand(NamedTuple):
     experts: int
     borrowed: int
 
+    @property
+    def lanes(self) -> int:
+        return 2 if self.other_hop else 1
+
 
 def merged_time(costs: Costs, demand: Demand, training: bool) -> float:
     """One batch for all rows, which hides nothing but has the whole device."""
@@ -81,7 +86,7 @@ def merged_time(costs: Costs, demand: Demand, training: bool) -> float:
 
 def lead_time(costs: Costs, demand: Demand, chunks: int) -> float:
     """How long the rank must be kept busy at the start, so that it never waits for a chunk afterwards."""
-    hop, batch = demand.wire / chunks, costs.overlapped_batch(demand.remote / chunks, demand.experts)
+    hop, batch = demand.wire / chunks, costs.overlapped_batch(demand.remote / chunks, demand.experts, demand.lanes)
     ahead = costs.link.latency + demand.weights + demand.other_hop / chunks
     return ahead + max(hop, chunks * hop - (chunks - 1) * batch)
 
@@ -98,9 +103,9 @@ def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) ->
     hop, delay = demand.wire / chunks, latency  # a chunk occupies the link for `hop`, and arrives `delay` later
     if demand.other_hop:
         delay += demand.other_hop / chunks + latency + overheads.per_batch * chunks / 2
-    batch = costs.overlapped_batch(demand.remote / chunks, demand.experts)
-    own = costs.overlapped_batch(demand.own, demand.experts)
-    shadows = costs.overlapped_batch(demand.shadowed, demand.borrowed)
+    batch = costs.overlapped_batch(demand.remote / chunks, demand.experts, demand.lanes)
+    own = costs.overlapped_batch(demand.own, demand.experts, demand.lanes)
+    shadows = costs.overlapped_batch(demand.shadowed, demand.borrowed, demand.lanes)
     lead = min(own, lead_time(costs, demand, chunks))
     # Lending an expert copies its weights about as often as three visits read them.
     copies = demand.borrowed and overheads.per_batch + 3 * demand.borrowed * costs.speed.per_visit
@@ -130,7 +135,10 @@ def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) ->
     # In units of the forward's time: all of backward, the weight gradients that wait until the end, and the remainder.
     whole = costs.speed.backward
     later = whole / 2 * costs.defers_weight_grad
-    now, deferred = whole - later, later * costs.overlapped_batch(demand.own + demand.remote, demand.experts)
+    now, deferred = (
+        whole - later,
+        later * costs.overlapped_batch(demand.own + demand.remote, demand.experts, demand.lanes),
+    )
     backward = one_pass(0, demand.weights, whole * shadows + now * lead, now * batch, now * (own - lead) + deferred)
     shadows_repaid = overheads.per_pass + copies + whole * shadows + demand.weights
     return forward + max(backward, shadows_repaid, host)

@@ -8,7 +8,7 @@ One sender's row is `[lowest key, highest key, M candidates]`, and then for each
 
     slots per expert [E] | rows per rank [W] | rows saved [M] | rows per node | rows saved [M]
 
-The last two are there only if the nodes are tiered, and leave out the sender's own experts.
+The last two are there only if dispatch can be hierarchical, and leave out the sender's own experts.
 """
 
 from dataclasses import dataclass
@@ -18,7 +18,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from smartmoe.dispatch.tables import by_key
+from smartmoe.experts import ops
+from smartmoe.experts.keys import key_table
 from smartmoe.planner.placement import Placement
 from smartmoe.transport.nodes import Nodes
 
@@ -29,45 +30,18 @@ def slices_for(world_size: int, chunks: int | None) -> int:
     return chunks or (8 if world_size <= 64 else 4)  # the table grows with the square of the ranks
 
 
-def slice_of_tokens(tokens: int, slices: int, device: torch.device) -> Tensor:
-    return torch.arange(0, tokens * slices, slices, device=device) // max(1, tokens)
-
-
-def histogram(bins: Tensor, weights: Tensor, in_slice: Tensor, slices: int, size: int) -> Tensor:
-    places = torch.add(bins, in_slice[:, None], alpha=size).flatten()
-    return bins.new_zeros(slices * size).scatter_add_(0, places, weights.flatten()).view(slices, size)
-
-
 def count_tokens(keys: Tensor, placement: Placement, nodes: Nodes, rank: int, slices: int, scale: float = 1) -> Tensor:
     """This rank's row of the table, as int32 on the device, for which it never waits.
 
     If the keys are only a sample, each of their tokens stands for `scale` tokens.
     """
-    device, experts = keys.device, placement.num_experts
-    extremes = torch.stack(keys.aminmax()).clamp_(-(2**31), 2**31 - 1) if keys.numel() else keys.new_zeros(2)
-    keys = keys.clamp(0, experts)
-    in_slice = slice_of_tokens(len(keys), slices, device)
-    loads = histogram(keys, torch.ones_like(keys), in_slice, slices, experts + 1)
-
-    remote = placement.holder != rank
-    most = min(CANDIDATES, experts)
-    candidates = (loads.sum(0) * by_key(remote, 0, device))[1:].argsort(descending=True, stable=True)[:most]
-    heat = keys.new_full((experts + 1,), most).scatter_(0, candidates + 1, torch.arange(most, device=device))
-
-    def rows_and_saved(destination: np.ndarray, count: int) -> list[Tensor]:
-        # A row is saved along with the coolest expert that it travels for, which sorts last among those.
-        ranked = (by_key(destination, count, device) * (most + 1) + heat).take(keys).sort(dim=1).values
-        where = ranked // (most + 1)
-        is_last = torch.ones_like(ranked)
-        is_last[:, :-1] = where[:, 1:] != where[:, :-1]
-        rows = histogram(ranked, is_last, in_slice, slices, (count + 1) * (most + 1)).view(slices, count + 1, -1)
-        return [rows[:, :count].sum(2), rows[:, :count, :most].sum(1)]
-
-    columns = [loads[:, 1:], *rows_and_saved(placement.holder, placement.world_size)]
+    holder, most = placement.holder, min(CANDIDATES, placement.num_experts)
+    destinations = [(holder, placement.world_size)]
     if nodes.hierarchical:
-        columns += rows_and_saved(np.where(remote, nodes.of_rank[placement.holder], len(nodes)), len(nodes))
-    counts = torch.cat(columns, dim=1).cumsum(0).flatten()
-    return torch.cat([extremes, candidates, counts if scale == 1 else (counts * scale).long()]).int()
+        destinations.append((np.where(holder != rank, nodes.of_rank[holder], len(nodes)), len(nodes)))
+    tables = [(key_table(each, count, keys.device, placement), count) for each, count in destinations]
+    row = ops.count_keys(keys, tables, rank, slices, most)
+    return row if scale == 1 else torch.cat([row[: 2 + most], (row[2 + most :] * scale).int()])
 
 
 @dataclass

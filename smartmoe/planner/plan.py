@@ -42,15 +42,6 @@ class Plan:
     lead: int | None = None  # how many of those come before the first chunk; None for all
     loan: Loan | None = None
 
-    def relay_order(self) -> list[int]:
-        """Which chunk takes its next step, between the dispatches' start and the combines' end.
-
-        Each has one step, its experts. With hierarchical dispatch it has three: on inside the node, its experts, and
-        back. Staggering them lets one chunk travel inside the node while its neighbour is computed.
-        """
-        steps, count = 2 * len(self.next_ranks) - 1, len(self.chunks)
-        return [tick - step for tick in range(count + steps) for step in range(steps) if 0 <= tick - step < count]
-
 
 def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int) -> Plan:
     placement, ranks = token_counts.placement, token_counts.placement.world_size
@@ -73,7 +64,10 @@ def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int
         return Plan(chunks, next_ranks, merged=True)
     own = token_counts.loads[rank, -1, mine].tolist()
     demand = choice.demand._replace(remote=float(counts.sum()), experts=len(mine))
-    needed, available = lead_time(costs, demand, choice.chunks), costs.overlapped_batch(sum(own), len(mine))
+    needed, available = (
+        lead_time(costs, demand, choice.chunks),
+        costs.overlapped_batch(sum(own), len(mine), demand.lanes),
+    )
     lead = round(sum(own) * needed / available) if worth_a_batch(costs, available - needed) else None
     return Plan(chunks, next_ranks, False, own, lead, loan)
 

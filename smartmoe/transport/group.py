@@ -82,7 +82,7 @@ class ExpertGroup:
     @unobserved()
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size, self.device = group.rank(), group.size(), device
-        self.transport = open_transport(group, device)
+        self.transport, self._group = open_transport(group, device), weakref.ref(group)
         self.costs: dict[Hashable, Any] = {}  # by the kind of call
         self.fault: str | None = None
         self.serving = False
@@ -93,6 +93,11 @@ class ExpertGroup:
         self._serials = array("q")
         with self.guarded("the first contact"):
             self.nodes = Nodes(self.gather([checksum(node_name())])[:, 0].tolist())
+
+    def process_group(self) -> dist.ProcessGroup:
+        group = self._group()
+        assert group is not None  # whoever calls holds it
+        return group
 
     @property
     def nodes(self) -> Nodes:
@@ -155,7 +160,6 @@ class ExpertGroup:
         row = torch.tensor(values, dtype=dtype, device=self.device)
         return self.send_to_all("counts", row)[0].read().numpy()
 
-    @unobserved()
     def handshake(
         self,
         where: str,
@@ -164,21 +168,27 @@ class ExpertGroup:
         payload: Tensor | None = None,
         state: State = State.CALLING,
         blind: bool = False,
+        meanwhile: Callable[[], None] | None = None,
     ) -> Handshake:
         """Tell all ranks what this one is about to do, and raise on all of them unless they agree. One host sync.
 
         The message's size never depends on the call, so ranks that disagree still understand each other. A payload
         that does not fit is sent again in a second message, and has room from then on. A `blind` rank expects the
         others' headers to match its own, and has the device check that: no host sync, once its payload fits.
+        `meanwhile` is called while the message travels.
         """
         if self.overheard:
             handshake, self.overheard = self.overheard, None
             return handshake
         payload = torch.empty(0, dtype=WORD, device=self.device) if payload is None else payload
         words = state, checksum(subject), payload.shape[0], *notes, *[0] * (NOTES - len(notes))
-        header, room = (lasting_header if blind else new_header)(words, self.device), self._capacity
         with self.guarded(where):
-            transfer, messages = self.send_to_all("counts", torch.cat([header, fitted(payload, room)]))
+            with unobserved():
+                header, room = (lasting_header if blind else new_header)(words, self.device), self._capacity
+                transfer, messages = self.send_to_all("counts", torch.cat([header, fitted(payload, room)]))
+            if meanwhile:
+                meanwhile()
+        with self.guarded(where), unobserved():
             if blind and payload.shape[0] <= room:
                 if all_alike(transfer.wait(), header):
                     self._fix_capacity(payload.shape[0])

@@ -47,7 +47,8 @@ def checksum(value: Hashable) -> int:
 
 def as_words(tensor: Tensor) -> Tensor:
     flat = tensor.flatten()
-    return F.pad(flat, (0, -len(flat) % (WORD.itemsize // flat.dtype.itemsize))).view(WORD)
+    padding = -len(flat) % (WORD.itemsize // flat.dtype.itemsize)
+    return (F.pad(flat, (0, padding)) if padding or flat.storage_offset() or not len(flat) else flat).view(WORD)
 
 
 def new_header(words: tuple[int, ...], device: torch.device) -> Tensor:

@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from functools import lru_cache
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from smartmoe.experts import ops
+from smartmoe.experts.slots import Slots
 
 Column = tuple[tuple[int, ...], torch.dtype]  # the shape and dtype of one tensor's row
 WORD = torch.int64  # rows are gathered a word at a time
@@ -14,6 +16,8 @@ BLOCK = 64  # values that share one scale in 8-bit rows
 
 
 class Format:
+    is_lossy = False
+
     def __init__(self, columns: Sequence[Column]) -> None:
         self.columns, self.spans, self.bytes = columns, [], 0
         for shape, dtype in columns:
@@ -29,14 +33,14 @@ class Format:
         parts = [buffer.view(dtype)[:, span] for (_, dtype), span in zip(self.columns, self.spans)]
         return [p if len(shape) == 1 else p.view(len(p), *shape) for p, (shape, _) in zip(parts, self.columns)]
 
-    def pack(self, *parts: Tensor) -> Tensor:
-        """One buffer `[rows, words]`, with each part cast to its column's dtype."""
+    def pack(self, *parts: Tensor, slots: Slots | None = None) -> Tensor:
+        """One buffer `[rows, words]`, with each part cast to its column's dtype. With `slots`, each slot's row."""
         first = parts[0]
-        if len(parts) == 1 and self._is_packed(first):
+        if len(parts) == 1 and slots is None and self._is_packed(first):
             return first.view(WORD)
-        buffer = self.empty(first.shape[0], first.device)
-        for view, part in zip(self.views(buffer), parts):
-            view.copy_(part)
+        buffer = self.empty(first.shape[0] if slots is None else len(slots), first.device)
+        columns = self.views(buffer)
+        ops.pack(parts, slots, columns, columns.pop(1) if self.is_lossy else None)
         return buffer
 
     def _is_packed(self, rows: Tensor) -> bool:
@@ -51,22 +55,16 @@ class Format:
 class EightBit(Format):
     """The first column travels as int8, with a float32 scale for each block. A block with an inf or NaN stays so."""
 
+    is_lossy = True
+
     def __init__(self, columns: Sequence[Column]) -> None:
         ((self.width,), self.dtype), *others = columns
-        self.blocks = -(-self.width // BLOCK)
-        super().__init__([((self.blocks, BLOCK), torch.int8), ((self.blocks, 1), torch.float32), *others])
-
-    def pack(self, *parts: Tensor) -> Tensor:
-        rows, *others = parts
-        if self.width % BLOCK:
-            rows = F.pad(rows, (0, -self.width % BLOCK))
-        blocks = rows.unflatten(1, (self.blocks, BLOCK))
-        scales = (blocks.abs().amax(2, keepdim=True).float() / 127).clamp_(min=torch.finfo(torch.float32).tiny)
-        return super().pack((blocks / scales).round_(), scales, *others)
+        blocks = -(-self.width // BLOCK)
+        super().__init__([((blocks * BLOCK,), torch.int8), ((blocks,), torch.float32), *others])
 
     def unpack(self, buffer: Tensor) -> list[Tensor]:
         values, scales, *others = self.views(buffer)
-        return [values.float().mul_(scales).flatten(1)[:, : self.width].to(self.dtype), *others]
+        return [ops.dequantize(values, scales, self.width, self.dtype), *others]
 
 
 @lru_cache(maxsize=256)

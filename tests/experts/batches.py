@@ -10,11 +10,11 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from smartmoe import RoutedExperts, StackedMLP
-from smartmoe.experts import paths, stacked
+from smartmoe.experts import ops
 from smartmoe.experts.activations import Activation, activate
-from smartmoe.experts.slots import Slots
-from smartmoe.experts.stacked import Stacked
-from smartmoe.experts.sums import wide
+from smartmoe.experts.kernels import choice
+from smartmoe.experts.mlp import stacked_mlps
+from smartmoe.experts.slots import wide
 
 TOLERANCE = {torch.float64: 1e-12, torch.float32: 2e-6, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 SCALE = 0.25
@@ -34,6 +34,7 @@ class Batches:
     biased: bool = True
     dtype: torch.dtype = torch.float32
     counted: bool = True  # whether the host knows the counts
+    may_wait: bool = True
 
     def __post_init__(self):
         torch.manual_seed(0)
@@ -54,32 +55,36 @@ class Batches:
         return torch.randn(shape).to(self.dtype)
 
     def slots(self, choices, scores):
-        if self.counted:
-            return Slots.sort(choices, scores, self.experts)
-        experts, places = choices.flatten().sort(stable=True)
-        return Slots(experts, places, places // self.top_k, scores.take(places), self.top_k, self.experts, None)
+        counts = choices.flatten().bincount(minlength=self.experts).tolist()[: self.experts]
+        table = torch.arange(self.experts + 1)
+        slots = ops.sort_by_expert(choices, scores, table, self.experts, counts if self.counted else None)
+        slots.may_wait = self.may_wait
+        return slots
 
     @torch.no_grad()
     def run(self, keep=True, wanted=(True,) * 4):
         """The outputs, then the gradients of the inputs, the scores and the weights. Later batches add onto ones."""
-        experts = Stacked(self.weights, Activation.of(self.activation, self.gated), self.dtype)
-        outputs, x_grads, score_grads, tapes = [], [], [], []
+        experts = stacked_mlps(self.weights, Activation.of(self.activation, self.gated), self.dtype)
+        outputs, x_grads, score_grads, tapes, wanted = [], [], [], [], wanted[: len(self.weights)]
 
-        def onto(like):
-            return torch.ones_like(like, dtype=wide(self.dtype)) if tapes else None
+        def ones(like):
+            return torch.ones_like(like, dtype=wide(self.dtype))
 
         for x, choices, scores, grad in self.inputs:
-            output, tape = experts.forward(self.weights, x, self.slots(choices, scores), onto(grad), keep)
+            onto = ones(grad) if tapes else None
+            output, tape = experts.forward(self.weights, x, self.slots(choices, scores), onto, keep)
             outputs.append(output - float(bool(tapes)))
-            if keep:
-                x_grad, slot_grads = experts.input_grad(self.weights, tape, grad, onto(x))
-                x_grads.append(x_grad - float(bool(tapes)))
-                score_grads.append(scores.new_zeros(scores.numel()).index_put_((tape.slots.places,), slot_grads))
             tapes.append(tape)
         if not keep:
             return [torch.cat(outputs)]
-        grads = experts.weight_grad(self.weights, tapes, wanted[: len(self.weights)], SCALE)
-        return [torch.cat(outputs), torch.cat(x_grads), torch.cat(score_grads).view(-1, self.top_k), *grads]
+        experts.prepare_backward(self.weights, tapes, wanted, SCALE)
+        for tape, (x, _, scores, grad) in zip(tapes, self.inputs):
+            onto = [ones(x), torch.zeros_like(scores)] if x_grads else None
+            x_grad, score_grad = experts.input_grad(self.weights, tape, grad, onto)
+            x_grads.append(x_grad - float(bool(onto)))
+            score_grads.append(score_grad)
+        grads = experts.weight_grad(self.weights, tapes, wanted, SCALE)
+        return [torch.cat(outputs), torch.cat(x_grads), torch.cat(score_grads), *grads]
 
     def expected(self):
         x, choices, scores, grad = (torch.cat(parts) for parts in zip(*self.inputs))
@@ -102,14 +107,25 @@ class Batches:
                 assert error <= TOLERANCE[self.dtype], f"result {index} is off by {error:.1e} in {self}"
 
 
+def forget_kernels():
+    choice.PROBLEMS.clear()
+    for operation in choice.OPERATIONS:
+        operation.verdicts.clear()
+        operation.loaded.clear()
+
+
 @contextmanager
-def as_on_a_gpu(capability=(8, 0), steps=paths.TWINS):
+def as_on_a_gpu(capability=(8, 0), triton=False):
+    """CPU tensors take a GPU's branches. Triton's kernels then need its interpreter."""
     with (
-        mock.patch.object(stacked, "path_for", paths.gpu_path),
-        mock.patch.object(paths, "capability", return_value=capability),
-        mock.patch.object(paths, "chosen_steps", return_value=steps),
+        mock.patch.object(torch.Tensor, "is_cpu", False),
+        mock.patch.object(choice, "capability", return_value=capability),
+        mock.patch.object(choice, "unavailable", return_value=None if triton else "this test has no Triton"),
     ):
-        yield
+        try:
+            yield
+        finally:
+            forget_kernels()
 
 
 class Launches(TorchDispatchMode):
@@ -124,9 +140,10 @@ class Launches(TorchDispatchMode):
 
 @mock.patch.object(torch, "is_autocast_enabled", lambda *_: False)  # autocast does not know meta tensors
 @mock.patch.object(torch, "autocast", lambda *_, **__: nullcontext())
-def count_launches(experts, dtype, tokens=512, training=True):
+@mock.patch.object(choice, "disagreement", lambda *_: None)
+def count_launches(experts, dtype, tokens=512, training=True, **settings):
     """The operators in one rank's step. Meta tensors have no values, so a host sync raises."""
-    layer = RoutedExperts(StackedMLP(experts, 16, 32, device="meta", dtype=dtype), world_size=1)
+    layer = RoutedExperts(StackedMLP(experts, 16, 32, device="meta", dtype=dtype), world_size=1, **settings)
     x, scores = (torch.empty(tokens, width, device="meta", dtype=dtype, requires_grad=True) for width in (16, 8))
     ids = torch.empty(tokens, 8, device="meta", dtype=torch.int64)
     for _ in range(2):  # the first call fills the layer's tables

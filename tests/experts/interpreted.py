@@ -1,91 +1,218 @@
 """The kernels under Triton's interpreter, which must be on before Triton is imported: test_kernels.py runs this file.
 
-The interpreter cannot multiply bfloat16, so the 16-bit cases are float16.
+The interpreter cannot multiply bfloat16, so Triton's GEMMs run in float16.
 """
+
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.nn.functional as F
 from batches import Batches, as_on_a_gpu, count_launches
 
+from smartmoe.experts import ops
 from smartmoe.experts.activations import Pure
-from smartmoe.experts.gpu_blocks import Looped
-from smartmoe.experts.kernels import launch, verify
-from smartmoe.experts.kernels.choice import Tile, kernel_steps
-from smartmoe.experts.kernels.trial import Shape, Trial
-from smartmoe.experts.twins import Steps
+from smartmoe.experts.kernels import choice, gemm, launch, rows, sorting
+from smartmoe.experts.kernels.samples import Samples
+from smartmoe.experts.kernels.verify import disagreement, tensors_in
+from smartmoe.experts.slots import Slots
+from smartmoe.transport.wire import wire_format
 
-CPU = torch.device("cpu")
-TILES = dict.fromkeys(Steps._fields, Tile(16, 32, 16, 4, 2))  # small, so that every loop has several turns
+CPU, A100, H100 = torch.device("cpu"), (8, 0), (9, 0)
+pytestmark = pytest.mark.filterwarnings("error:smartmoe cannot use its kernel")
+KERNELS = [
+    (operation, module) for operation in choice.OPERATIONS for module in operation.modules if module != "grouped_mm"
+]
 
 
-def test_each_kernel_equals_its_twin():
-    assert verify.compare_with_twins(CPU, [torch.float16]) == []
+@pytest.fixture
+def trusted(monkeypatch):
+    """Without the checks at first use, which other tests cover."""
+    monkeypatch.setattr(choice, "disagreement", lambda *_: None)
 
 
-def test_a_wrong_kernel_is_found(monkeypatch):
-    real = launch.outer
-    monkeypatch.setattr(launch, "outer", lambda *arguments: real(*arguments[:-1], 1.01 * arguments[-1]))
-    assert (
-        "is off by" in verify.check_kernels({"weight_grad": Tile(128, 256, 64, 4, 2)}, torch.half, CPU)["weight_grad"]
-    )
+@pytest.fixture
+def started(monkeypatch):
+    """The name and grid of each program that is started. None may change a tensor that it only claims to read."""
+    real, programs = launch.start, []
+
+    def start(program, grid, reads, writes, **values):
+        written = {tensor.untyped_storage().data_ptr() for tensor in writes.values() if tensor is not None}
+        kept = [
+            (t, t.clone()) for t in tensors_in(list(reads.values())) if t.untyped_storage().data_ptr() not in written
+        ]
+        real(program, grid, reads, writes, **values)
+        for tensor, before in kept:
+            torch.testing.assert_close(tensor, before, rtol=0, atol=0, equal_nan=True)
+        programs.append((program.fn.__name__, grid(values)[0] if callable(grid) else grid))
+
+    monkeypatch.setattr(launch, "start", start)
+    return programs
+
+
+@pytest.mark.parametrize(("operation", "module"), KERNELS, ids=lambda value: getattr(value, "name", value))
+def test_each_kernel_equals_its_reference(operation, module, started):
+    with as_on_a_gpu(triton=True):
+        kernel = operation.kernels(CPU)[module]
+        assert disagreement(kernel, operation.reference, CPU, torch.float16) is None
+        assert started, "no trial fits"
+        for dtype in [torch.float32] if module == "gemm" else [torch.float32, torch.bfloat16]:
+            assert disagreement(kernel, operation.reference, CPU, dtype, 1) is None
+
+
+@pytest.mark.parametrize("tile", [gemm.Tile(16, 16, 16, 4, 2), *gemm.TILES[1:]], ids=str)
+def test_every_tile_multiplies_alike(tile, monkeypatch):
+    """The smallest makes more rows of tiles than one band holds."""
+    monkeypatch.setattr(gemm, "TILES", [tile])
+    samples = Samples(CPU, torch.float16)
+    slots = samples.slots(120, 2)
+    left, right, weight = samples.normal(len(slots), 150), samples.normal(len(slots), 20), samples.normal(5, 20, 40)
+    for name, arguments in ("grouped_gemm", (right, weight, slots)), ("grouped_weight_grad", (left, right, slots, 1)):
+        got, want = getattr(gemm, name).run(*arguments), getattr(ops, name).reference(*arguments)
+        torch.testing.assert_close(got, want, atol=0.02, rtol=2e-3)
 
 
 @pytest.mark.parametrize(
-    "case",
+    ("capability", "case"),
     [
-        {"activation": F.silu, "gated": True, "biased": False},
-        {"activation": F.gelu, "counted": False},
-        {"activation": torch.nn.GELU("tanh"), "among": (2,), "rows": (20,)},
-        {"activation": F.relu, "experts": 1, "among": (0, 1), "top_k": 1},
-        {"activation": Pure(torch.tanh), "gated": True, "dtype": torch.float16, "rows": (9,)},
+        (A100, {"activation": F.silu, "gated": True, "biased": False, "dtype": torch.float16}),
+        (A100, {"activation": F.gelu, "counted": False}),
+        (A100, {"activation": torch.nn.GELU("tanh"), "among": (2,), "rows": (20,), "dtype": torch.float16}),
+        (A100, {"activation": F.relu, "experts": 1, "among": (0, 1), "top_k": 1}),
+        (A100, {"activation": Pure(torch.tanh), "gated": True, "dtype": torch.float16, "rows": (9, 4)}),
+        (H100, {"activation": F.silu, "gated": True, "dtype": torch.bfloat16, "d": 16, "h": 24, "d_out": 8}),
+        (H100, {"counted": False, "rows": (30,), "dtype": torch.bfloat16, "d": 16, "h": 24, "d_out": 8}),
     ],
     ids=str,
 )
-def test_experts_made_of_kernels_equal_autograd(case):
-    with as_on_a_gpu(steps=kernel_steps(TILES)):
+def test_experts_made_of_kernels_equal_autograd(capability, case, trusted, started):
+    with as_on_a_gpu(capability, triton=True):
         Batches(**{"rows": (5, 0, 22), "d": 19, "h": 35, "d_out": 7} | case).check()
+    assert {"place_runs", "permute_rows", "unpermute_rows"} <= dict(started).keys()
 
 
-def test_gemms_leave_room_for_the_exchange(monkeypatch):
-    real, counts = launch.run, []
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
+def test_a_bad_token_spoils_no_other(bad, trusted):
+    batches = Batches(rows=(21, 9), dtype=torch.float16, counted=False)
+    x, choices, _, grad = batches.inputs[0]
+    x[[0, -1]], grad[[0, -1]], choices[[0, -1]] = bad, bad, torch.tensor([1, 4])
+    wire, row = wire_format(((128,), torch.float16), bits=8), torch.ones(1, 128)
+    row[0, 70] = bad
+    with as_on_a_gpu(triton=True):
+        results, (arrived,) = batches.run(), wire.unpack(wire.pack(row))
+    for per_token in results[:3]:
+        assert (~per_token.isfinite().all(1)).nonzero().flatten().tolist() == [0, 20]
+    assert all(grad[[0, 3]].isfinite().all() and not grad[2].any() for grad in results[3:])
+    assert (arrived[0, :64] == 1).all() and not arrived[0, 64:].isfinite().any()
 
-    def run(program, count, *arguments, **constants):
-        counts.extend([count] if "DEPTH" in constants else [])
-        real(program, count, *arguments, **constants)
 
-    monkeypatch.setattr(launch, "run", run)
-    monkeypatch.setattr(launch, "all_sms", lambda device: 19)
-    monkeypatch.setattr(launch, "reserved_sms", lambda: 16)
-    with as_on_a_gpu(steps=kernel_steps(TILES)):
-        Batches(rows=(25,)).check()
-    assert set(counts) == {3}
+def test_a_sort_of_many_runs_and_bins(monkeypatch):
+    monkeypatch.setattr(sorting, "SHORTEST_RUN", 128)
+    keys, scores, table = torch.randint(700, (333, 3)), torch.randn(333, 3), torch.randperm(700).clamp(max=600)
+    with as_on_a_gpu():
+        got, want = (run(keys, scores, table, 600, None) for run in (sorting.sort_by_expert.run, ops.sort_by_expert))
+    assert all(
+        map(torch.equal, tensors_in(got), (each.to(g.dtype) for each, g in zip(tensors_in(want), tensors_in(got))))
+    )
 
 
-def far_apart(like, *shape):
+def permute_with(run):
+    """Permutes twice, with `run` as the kernel."""
+    samples = Samples(CPU, torch.float16)
+    slots, x = samples.slots(9, 2), samples.normal(9, 16)
+    with mock.patch.object(rows, "permute", rows.permute._replace(run=run)), as_on_a_gpu(triton=True):
+        for _ in range(2):
+            ops.permute(x, slots, out := samples.normal(len(slots), 16), None, None)
+            assert torch.equal(out, x[slots.rows])
+        return choice.describe(CPU)
+
+
+def test_a_kernel_is_checked_once_and_then_runs(started):
+    assert "but not" not in permute_with(rows.permute.run)
+    assert len(started) == 2 + 2
+
+
+def test_a_wrong_kernel_gives_one_warning_and_the_reference_runs():
+    real = rows.permute.run
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert "but not `rows.permute`" in permute_with(lambda x, *others: real(1.01 * x, *others))
+    assert ["differs from the reference" in str(each.message) for each in caught] == [True]
+
+
+@pytest.mark.parametrize("width", [16, 272], ids=["for the user's shape", "for the trial"])
+def test_so_does_one_that_does_not_compile(width):
+    real = rows.permute.run
+
+    def run(x, *others):
+        if x.shape[1] == width:
+            launch.start(rows.permute_rows, 1, {}, {"out": x})
+        real(x, *others)
+
+    with pytest.warns(match="rows.permute.*TypeError") as caught:
+        permute_with(run)
+    assert len(caught) == 1
+
+
+def test_a_graph_capture_waits_for_no_check(started, monkeypatch):
+    monkeypatch.setattr(choice, "is_capturing", lambda tensor: True)
+    permute_with(rows.permute.run)
+    assert not started
+
+
+def test_gemms_leave_sms_to_the_exchange(monkeypatch, trusted, started):
+    monkeypatch.setattr(gemm, "all_sms", lambda device: 19)
+    monkeypatch.setattr(gemm, "reserved_sms", lambda: 16)
+    with as_on_a_gpu(triton=True):
+        Batches(rows=(25,), dtype=torch.float16).check()
+    assert {grid for name, grid in started if name.startswith("multiply")} == {3}
+
+
+def test_the_autotuner_runs_for_shapes_and_only_where_it_may(monkeypatch):
+    programs = []
+    monkeypatch.setattr(launch, "start", lambda program, *_, **values: programs.append(program))
+
+    def is_tuned(tokens, width=4096):
+        values, weight = torch.empty(tokens, 4096, device="meta"), torch.empty(2, 4096, width, device="meta")
+        gemm.grouped_gemm.run(values.half(), weight.half(), Slots(*[values[:, 0]] * 3, tokens, 1, 2, [tokens, 0]))
+        return programs[-1] is gemm.TUNED[gemm.multiply]
+
+    assert not is_tuned(8) and not is_tuned(100) and is_tuned(4096) and is_tuned(100)
+    assert gemm.TUNED[gemm.multiply].keys == ["terms", "width", "w_in"]
+    with mock.patch.object(gemm, "is_capturing", return_value=True):
+        assert is_tuned(4096) and not is_tuned(4096, width=2048)
+    with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
+        assert not is_tuned(4096)
+
+
+def far_apart(tensor):
     """Its last two rows start past element 2^31, on a stride that 32 bits hold. Untouched pages are free."""
-    stride = (1 << 31) // (shape[0] - 2) + 4096
-    return like.new_empty(shape[0], stride)[:, : torch.Size(shape[1:]).numel()].unflatten(1, shape[1:])
+    if not isinstance(tensor, torch.Tensor) or tensor.ndim < 2 or not tensor.is_floating_point():
+        return tensor
+    stride = ((1 << 31) // (len(tensor) - 2) + 4096) // 16 * 16
+    rows = tensor.new_empty(len(tensor), stride)[:, : tensor[0].numel()]
+    return rows.unflatten(1, tensor.shape[1:]).copy_(tensor)
 
 
-@pytest.mark.parametrize("name", Steps._fields)
-def test_offsets_past_two_to_the_31(name, monkeypatch):
-    trial = Trial(Shape(8, 16, 16, 8, 2, biased=True, among=(1, 6, 7)), torch.float16, CPU)
-    block = Looped(trial.slots, 8)
-    want = trial.run(name, getattr(Steps(), name), block)
+@pytest.mark.parametrize("name", ["permute", "unpermute", "activate", "grouped_gemm", "grouped_weight_grad"])
+def test_offsets_past_two_to_the_31(name):
+    operation = getattr(ops, name)
+    with as_on_a_gpu(triton=True):
+        kernel = operation.kernels(CPU)[operation.modules[-1]]
+    near, far = (next(kernel.trials(Samples(CPU, torch.float16))) for _ in range(2))
     try:
-        trial.weights = [far_apart(each, *each.shape).copy_(each) for each in trial.weights]
-        for field in "x", "grad", "pre", "hidden":
-            each = getattr(trial, field)
-            setattr(trial, field, far_apart(each, *each.shape).copy_(each))
+        far = [far_apart(each) if getattr(each, "itemsize", 0) == 2 else each for each in far]
     except RuntimeError:
         pytest.skip("this machine does not lend 50 GB of address space")
-    monkeypatch.setattr(launch, "empty", far_apart)
-    torch.testing.assert_close(trial.run(name, getattr(kernel_steps(TILES), name), block), want, atol=0.02, rtol=0.01)
+    if name == "permute":  # its two outputs share one stride
+        near, far = ([*each[:3], None, None] for each in (near, far))
+    for got, want in zip(*(tensors_in([kernel.run(*each), each]) for each in (far, near))):
+        assert torch.equal(got, want)
 
 
 def test_launches_do_not_grow_with_the_experts(monkeypatch):
-    monkeypatch.setattr(launch, "run", lambda *arguments, **constants: torch.zeros(1, device="meta"))
-    with as_on_a_gpu(steps=kernel_steps(TILES)):
+    monkeypatch.setattr(launch, "start", lambda *arguments, **values: torch.zeros(1, device="meta"))
+    with as_on_a_gpu(triton=True):
         few, many = (count_launches(experts, torch.float16) for experts in (2, 200))
     assert few == many

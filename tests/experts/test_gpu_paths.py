@@ -1,19 +1,20 @@
 """The plain-torch paths that a GPU takes, run here on CPU and meta tensors."""
 
 from contextlib import nullcontext
+from itertools import product
 
 import pytest
 import torch
 import torch.nn.functional as F
-from batches import Batches, as_on_a_gpu, count_launches
+from batches import Batches, Launches, as_on_a_gpu, count_launches
 
-from smartmoe.experts import paths, room
+from smartmoe.experts import reserved_sms as reserving
 from smartmoe.experts.activations import Pure
-from smartmoe.experts.gpu_blocks import Dense, Grouped, Looped
-from smartmoe.experts.room import EXCHANGE_SMS, reserved_sms, room_for_exchange
+from smartmoe.experts.kernels.grouped_mm import takes_weight
+from smartmoe.experts.reserved_sms import EXCHANGE_SMS, reserved_sms, sms_reserved_for_exchange
 from smartmoe.transport.wire import wire_format
 
-V100, A100, H100 = (7, 0), (8, 0), (9, 0)
+V100, A100, H100, B200 = (7, 0), (8, 0), (9, 0), (10, 0)
 
 
 @pytest.fixture(autouse=True)
@@ -44,25 +45,47 @@ def test_equals_autograd(capability, dtype, counted, case):
         batches.check(keep=False)
 
 
+@pytest.mark.parametrize("rows", [(30,), (9, 30)])
+def test_frozen_weights(rows):
+    with as_on_a_gpu(H100):
+        batches = Batches(rows, dtype=torch.bfloat16)
+        for wanted in product([False, True], repeat=4):
+            batches.check(wanted=wanted)
+
+
 @pytest.mark.parametrize(
-    ("capability", "case", "keep", "kind"),
+    ("capability", "case", "gemm"),
     [
-        (H100, {}, True, Grouped),
-        (H100, {"d": 7}, True, Looped),
-        (H100, {"dtype": torch.float16}, True, Looped),
-        (A100, {}, True, Looped),
-        (A100, {"counted": False}, False, Dense),
-        (A100, {"counted": False}, True, Looped),
-        (A100, {"counted": False, "rows": (1,)}, False, Looped),
-        (A100, {"counted": False, "rows": (500,)}, False, Looped),
+        (H100, {}, "_grouped_mm"),
+        (H100, {"d": 7, "d_out": 7}, "mm"),
+        (H100, {"dtype": torch.float16}, "mm"),
+        (A100, {}, "mm"),
+        (A100, {"counted": False}, "mm"),
+        (A100, {"counted": False, "may_wait": False}, "bmm"),
     ],
 )
-def test_grouped_mm_is_used_only_where_it_has_a_kernel(capability, case, keep, kind):
+def test_grouped_mm_is_used_only_where_it_has_a_kernel(capability, case, gemm):
     batches = Batches(**{"dtype": torch.bfloat16} | case)
-    x, choices, scores, _ = batches.inputs[0]
-    with as_on_a_gpu(capability):
-        (block,) = paths.gpu_path(x, batches.weights, batches.slots(choices, scores), keep).blocks
-    assert type(block) is kind
+    with as_on_a_gpu(capability), Launches() as launches:
+        batches.run(keep=False)
+    assert {name for name in +launches.counts if name.endswith("mm")} == {gemm}
+
+
+@pytest.mark.parametrize("counted", [False, True])
+def test_a_b200s_idle_experts_get_zero_gradients(counted, monkeypatch):
+    real = F.grouped_mm
+
+    def as_on_a_b200(left, right, offs):
+        idle = offs.diff(prepend=offs.new_zeros(1)) == 0
+        out = real(left, right, offs=offs)
+        return out.masked_fill_(idle[:, None, None], torch.nan) if out.ndim == 3 else out
+
+    monkeypatch.setattr(F, "grouped_mm", as_on_a_b200)
+    with as_on_a_gpu(B200), Launches() as launches:
+        Batches(dtype=torch.bfloat16, counted=counted).check()
+    assert launches.counts["_grouped_mm"] == 12
+    with as_on_a_gpu(H100), pytest.warns(match="grouped_mm.grouped_weight_grad.* differs"):
+        Batches(dtype=torch.bfloat16, counted=counted).check()
 
 
 def as_borrowed(weights):
@@ -75,8 +98,9 @@ def test_borrowed_and_transposed_weights_take_grouped_mm(lay_out):
     batches = Batches(dtype=torch.bfloat16)
     batches.weights = lay_out(batches.weights)
     with as_on_a_gpu(H100):
-        assert paths.groups_on_device(batches.weights)
-        assert not paths.groups_on_device([weight[:, :, ::2] for weight in batches.weights[:1]])
+        x, choices, scores, _ = batches.inputs[0]
+        slots, weight = batches.slots(choices, scores), batches.weights[0].mT
+        assert takes_weight(x, weight, slots) and not takes_weight(x[:, ::2], weight[:, ::2], slots)
         batches.check()
 
 
@@ -101,7 +125,7 @@ def test_a_bad_token_spoils_no_other_and_no_expert_that_it_did_not_choose(capabi
 
 
 def test_an_expert_that_no_row_chose_spoils_none():
-    batches = Batches(counted=False)
+    batches = Batches(counted=False, may_wait=False)
     want = batches.run(keep=False)
     batches.weights[0][2] = torch.inf
     with as_on_a_gpu():
@@ -114,9 +138,11 @@ def test_a_grouped_step_has_no_host_sync_and_its_launches_do_not_grow_with_the_e
     assert few == many and few["_grouped_mm"] == 8
 
 
-def test_nor_does_decoding_without_grouped_mm():
+def test_nor_does_bounded_decoding_without_grouped_mm():
     with as_on_a_gpu(V100):
-        few, many = (count_launches(experts, torch.float16, tokens=64, training=False) for experts in (2, 200))
+        few, many = (
+            count_launches(experts, torch.float16, tokens=64, training=False, token_bound=64) for experts in (2, 200)
+        )
     assert few == many
 
 
@@ -126,15 +152,15 @@ def test_a_host_sync_would_be_noticed():
 
 
 @pytest.mark.parametrize(("sms", "reserved"), [(132, EXCHANGE_SMS), (16, 4)])
-def test_room_is_left_on_a_gpu_and_given_back(sms, reserved, monkeypatch):
-    monkeypatch.setattr(room, "all_sms", lambda device: sms)
-    with room_for_exchange(torch.device("cpu")):
+def test_sms_are_reserved_on_a_gpu_and_given_back(sms, reserved, monkeypatch):
+    monkeypatch.setattr(reserving, "all_sms", lambda device: sms)
+    with sms_reserved_for_exchange(torch.device("cpu")):
         assert reserved_sms() == 0
-    with pytest.raises(KeyError), room_for_exchange(torch.device("cuda")):
+    with pytest.raises(KeyError), sms_reserved_for_exchange(torch.device("cuda")):
         assert reserved_sms() == reserved
         raise KeyError
     assert reserved_sms() == 0
-    first, second = (room_for_exchange(torch.device("cuda")) for _ in range(2))  # as on two threads
+    first, second = (sms_reserved_for_exchange(torch.device("cuda")) for _ in range(2))  # as on two threads
     first.__enter__(), second.__enter__(), first.__exit__(None, None, None)
     assert reserved_sms() == reserved
     second.__exit__(None, None, None)

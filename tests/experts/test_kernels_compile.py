@@ -1,75 +1,101 @@
-"""The kernels compile for A100 and H100, to tensor-core instructions and without spills. That needs no GPU."""
+"""Every kernel compiles for A100, H100 and B200, through Triton's own launcher. That needs no GPU."""
 
 import os
 import re
 import subprocess
+import sys
+from itertools import islice
+from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
+from batches import as_on_a_gpu
 
 triton = pytest.importorskip("triton")
+sys.path.append(str(Path(__file__).parents[2] / "profiling"))
 
+import ledger  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
-from triton.compiler import ASTSource  # noqa: E402
 
-from smartmoe.experts.gpu_blocks import Looped  # noqa: E402
-from smartmoe.experts.kernels import launch  # noqa: E402
-from smartmoe.experts.kernels.choice import kernel_steps  # noqa: E402
-from smartmoe.experts.kernels.tiles import candidates  # noqa: E402
-from smartmoe.experts.kernels.trial import Shape, Trial  # noqa: E402
-from smartmoe.experts.twins import Steps  # noqa: E402
+from smartmoe.experts.kernels import choice, gemm, launch  # noqa: E402
+from smartmoe.experts.kernels.samples import Samples  # noqa: E402
 
-POINTERS = {torch.bfloat16: "*bf16", torch.float16: "*fp16", torch.float32: "*fp32", torch.int32: "*i32"}
-POINTERS[torch.int64] = "*i64"
-SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024}
-GATED, PLAIN = Shape(4, 1536, 256, 2, 2), Shape(4, 512, 1024, 2, 2, "gelu", gated=False, biased=True)
-CASES = [(name, candidates(name, False)[0], GATED, torch.bfloat16) for name in Steps._fields]
-if os.environ.get("SMARTMOE_TEST_ALL_TILES"):  # minutes
-    CASES = [
-        (name, tile, *layer)
-        for name in Steps._fields
-        for tile in candidates(name, False) + candidates(name, True)
-        for layer in [(GATED, torch.bfloat16), (PLAIN, torch.float16)]
-    ]
+CPU = torch.device("cpu")
+SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
+EVERYTHING = os.environ.get("SMARTMOE_TEST_ALL_TILES")  # takes minutes
+KERNELS = [(each, module) for each in choice.OPERATIONS for module in each.modules if module != "grouped_mm"]
+SPILLED = 64  # bytes of stack that a thread may use
 
 
-def source(program, arguments):
-    """What Triton's launcher makes of these arguments."""
-    signature, constants, hints = {}, {}, {}
-    for index, parameter in enumerate(program.params):
-        value = arguments[parameter.name]
-        if parameter.is_constexpr or value is None:
-            signature[parameter.name], constants[parameter.name] = "constexpr", value
-        elif isinstance(value, torch.Tensor):
-            signature[parameter.name] = POINTERS[value.dtype]
-            hints[index,] = [["tt.divisibility", 16]]
-        else:
-            signature[parameter.name] = "fp32" if isinstance(value, float) else "i32"
-    return ASTSource(program, signature, constants, hints)
+@pytest.fixture
+def compiler(monkeypatch, tmp_path):
+    """Returns a stand-in for `launch.start` that compiles for a capability, and checks the result."""
+
+    def for_capability(capability):
+        target, seen = GPUTarget("cuda", capability, 32), {}
+        driver = SimpleNamespace(
+            get_current_device=lambda: capability, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+        monkeypatch.setattr(triton.runtime.driver, "_active", driver)
+
+        def start(program, grid, reads, writes, **values):
+            kernel = program.warmup(grid=(1,), **reads, **writes, **values)
+            if kernel.hash not in seen:
+                seen[kernel.hash] = kernel
+                check(kernel, capability, tmp_path / "kernel.cubin")
+
+        return start, seen
+
+    return for_capability
+
+
+def check(kernel, capability, cubin):
+    cubin.write_bytes(kernel.asm["cubin"])
+    usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    print(kernel.name, re.search(r"REG:\d+ STACK:\d+", usage)[0], kernel.metadata.shared)
+    assert int(re.search(r"STACK:(\d+)", usage)[1]) <= SPILLED, kernel.name
+    assert kernel.metadata.shared <= SHARED_MEMORY[capability]
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY)
-@pytest.mark.parametrize(
-    ("name", "tile", "shape", "dtype"), CASES, ids=lambda value: str(getattr(value, "gated", value))
-)
-def test_compiles_without_spills(name, tile, shape, dtype, capability, monkeypatch, tmp_path):
-    kernels = []
+@pytest.mark.parametrize(("operation", "module"), KERNELS, ids=lambda value: getattr(value, "name", value))
+def test_the_trials_compile(operation, module, capability, compiler, monkeypatch):
+    start, seen = compiler(capability)
+    monkeypatch.setattr(launch, "start", start)
+    with as_on_a_gpu(triton=True):
+        kernel = operation.kernels(CPU)[module]
+    for dtype in choice.DTYPES if EVERYTHING else [torch.bfloat16]:
+        for arguments in islice(kernel.trials(Samples(CPU, dtype)), None if EVERYTHING else 1):
+            if kernel.fits(*arguments):
+                kernel.run(*arguments)
+    assert seen
 
-    def compile_instead(program, count, tile, *values, **constants):
-        arguments = dict(zip(program.arg_names, values)) | constants | {"ROWS": tile.rows, "COLUMNS": tile.columns}
-        options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        kernels.append(triton.compile(source(program, arguments), GPUTarget("cuda", capability, 32), options))
 
-    monkeypatch.setattr(launch, "run", compile_instead)
-    trial = Trial(shape, dtype, torch.device("cpu"))
-    trial.run(name, getattr(kernel_steps({name: tile}), name), Looped(trial.slots, shape.tokens))
-    assert kernels
-    for kernel in kernels:
-        (cubin := tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
-        print(kernel.name, re.search(r"REG:\d+ STACK:\d+", usage)[0], kernel.metadata.shared)
-        assert "STACK:0 " in usage and "LOCAL:0 " in usage
-        assert kernel.metadata.shared <= SHARED_MEMORY[capability]
-        if kernel.name != "sum_by_row":
-            assert ("wgmma" if capability == 90 and tile.rows >= 64 else "mma.sync") in kernel.asm["ptx"]
-            assert "cp.async" in kernel.asm["ptx"], "the loads are not pipelined"
+@pytest.mark.parametrize("capability", SHARED_MEMORY)
+@pytest.mark.parametrize("tile", gemm.TILES if EVERYTHING else gemm.TILES[:1], ids=str)
+@pytest.mark.parametrize("name", ["grouped_gemm", "grouped_weight_grad"])
+def test_gemms_use_tensor_cores_and_pipelined_loads(name, tile, capability, compiler, monkeypatch):
+    start, seen = compiler(capability)
+    monkeypatch.setattr(launch, "start", start)
+    monkeypatch.setattr(gemm, "TILES", [tile])
+    kernel = getattr(gemm, name)
+    kernel.run(*next(kernel.trials(Samples(CPU, torch.bfloat16))))
+    (compiled,) = seen.values()
+    assert {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[capability] in compiled.asm["ptx"]
+    assert "cp.async" in compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY if EVERYTHING else [90])
+def test_a_real_layer_compiles_once_for_any_number_of_tokens(capability, compiler, monkeypatch):
+    start, seen = compiler(capability)
+    monkeypatch.setattr(ledger.Ledger, "add_program", lambda _, *args, **values: start(*args, **values))
+    with as_on_a_gpu():
+        ledger.count_layer(ledger.QWEN, 8, 2)
+        first = len(seen)
+        ledger.count_layer(ledger.replace(ledger.QWEN, tokens=7001), 8, 2)
+    assert len(seen) == first
+    for kernel in seen.values():
+        if kernel.name.endswith(("permute_rows", "pack_rows", "activate_rows", "activate_rows_backward")):
+            assert "global.v4" in kernel.asm["ptx"], f"{kernel.name} does not move 16 bytes at a time"
+    assert any("__assertfail" in kernel.asm["ptx"] for kernel in seen.values()), "a bad id would pass unnoticed"

@@ -8,13 +8,13 @@ from fake.rig import on_fake_gpus
 from fake.timeline import Work
 from watched_cases import WatchedCase, fix_costs, host_syncs
 
-from smartmoe.experts import paths
+from smartmoe.experts.kernels import choice
 
 
 def count(gpu, experts, capability):
     settings = {"chunks": 2, "shadow": False}
     case = WatchedCase(tokens=(60, 48, 54), experts=experts, dtype=torch.bfloat16, settings=settings)
-    with mock.patch.object(paths, "capability", return_value=capability):
+    with mock.patch.multiple(choice, capability=lambda _: capability, unavailable=lambda _: "no Triton"):
         layer = case.layer()
         case.train(layer)
         with gpu.recording() as log:

@@ -14,7 +14,7 @@ from fake.rig import on_fake_gpus
 from fake.timeline import HostSync, Timeline
 from transfers import exchange_ranks, open_native, threads
 
-from smartmoe.experts.room import EXCHANGE_SMS
+from smartmoe.experts.reserved_sms import EXCHANGE_SMS
 from smartmoe.transport import native
 
 

@@ -54,7 +54,7 @@ def test_on_a_gpu_the_kernels_are_compared_with_their_twins(monkeypatch, problem
     pytest.importorskip("triton")
     monkeypatch.setattr("smartmoe.experts.kernels.choice.unavailable", lambda device: None)
     monkeypatch.setattr("smartmoe.experts.kernels.choice.describe", lambda device: "tuned")
-    monkeypatch.setattr("smartmoe.experts.kernels.verify.compare_with_twins", lambda device: problems)
+    monkeypatch.setattr("smartmoe.experts.kernels.choice.compare_with_references", lambda device: problems)
     assert [finding.level for finding in machine.kernels(torch.device("cuda"))] == [level]
 
 

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def predict(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
     import torch
 
-    from smartmoe.experts.room import exchange_sms
+    from smartmoe.experts.reserved_sms import exchange_sms
     from smartmoe.planner.costs import Speed
     from smartmoe.planner.overheads import gpu_overheads
     from smartmoe.planner.simulate import Workload, simulate

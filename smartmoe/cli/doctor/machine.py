@@ -68,9 +68,7 @@ def kernels(device: torch.device) -> Iterator[Finding]:
     if reason := choice.unavailable(device):
         yield Finding("kernels", f"the experts run on torch's own kernels: {reason}")
         return
-    from smartmoe.experts.kernels.verify import compare_with_twins
-
-    problems = compare_with_twins(device)
+    problems = choice.compare_with_references(device)
     yield from (Finding("kernels", problem, Level.FAULT) for problem in problems)
     if not problems:
         yield Finding("kernels", f"the Triton kernels agree with plain torch; {choice.describe(device)}")

@@ -1,1 +1,5 @@
-"""Triton kernels for the steps in `smartmoe.experts.twins`. Only `choice` may be imported without Triton."""
+"""GPU kernels for the operations in `experts/ops.py`.
+
+`choice` decides whether a kernel or its reference runs, `verify` compares the two, and `launch` starts a Triton
+program. The other files hold the kernels, and are imported only when a GPU needs them.
+"""

@@ -1,39 +1,23 @@
-"""Which kernels are the default: those that `python -m smartmoe.experts.kernels` found right and faster on this GPU."""
+"""Whether a kernel or its reference implementation runs. A kernel does, once it has matched its reference."""
 
-import hashlib
-import json
-import os
-from functools import cache, partial
+import warnings
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, update_wrapper
+from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
-from typing import NamedTuple
+from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-from smartmoe.experts.twins import Steps
+from smartmoe.experts.kernels.launch import Kernel, LaunchError
+from smartmoe.experts.kernels.verify import disagreement
 
-HERE = Path(__file__).parent
-COMMAND = "python -m smartmoe.experts.kernels"
-DTYPES = torch.bfloat16, torch.float16
-FEW_SLOTS = 32  # for each expert; such batches wait for the weights, and want other tiles
-
-
-class Tile(NamedTuple):
-    """A program computes `rows x columns` of a product, `depth` terms at a time."""
-
-    rows: int
-    columns: int
-    depth: int
-    warps: int
-    stages: int
-
-
-Verdict = dict[str, dict[str, Tile]]  # by regime, the kernels that won
-
-
-def regime(dtype: torch.dtype, few_rows: bool) -> str:
-    return f"{str(dtype).removeprefix('torch.')}, {'few' if few_rows else 'many'} rows"
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+DTYPES = torch.bfloat16, torch.float16, torch.float32
+OPERATIONS: list["Operation"] = []
 
 
 @cache
@@ -41,64 +25,105 @@ def capability(device: torch.device) -> tuple[int, int]:
     return torch.cuda.get_device_capability(device) if device.type == "cuda" and not torch.version.hip else (0, 0)
 
 
-def triton_source() -> Path | None:
-    """The file that states Triton's version. Its distribution has several names, and importing it is slow."""
-    spec = find_spec("triton")
-    return Path(spec.origin) if spec and spec.origin else None
-
-
-def unavailable(device: torch.device) -> str | None:
-    """Why the kernels cannot run on `device`, if they cannot."""
-    if capability(device) < (8, 0):
-        return "the kernels need an NVIDIA GPU of compute capability 8.0 or newer"
-    return None if triton_source() else "Triton is not installed"
-
-
-def verdict_file(device: torch.device) -> Path:
-    """Another GPU, torch, Triton or kernel source has another file, and so has to be checked again."""
-    setting = f"{torch.cuda.get_device_name(device)} {torch.__version__}"
-    sources = b"".join(path.read_bytes() for path in [triton_source(), *sorted(HERE.glob("*.py"))] if path)
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "smartmoe")
-    return folder / f"kernels-{hashlib.sha256(setting.encode() + sources).hexdigest()[:16]}.json"
-
-
-def store_verdict(device: torch.device, verdict: Verdict) -> Path:
-    path = verdict_file(device)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.getpid()}")
-    draft.write_text(json.dumps(verdict))
-    draft.replace(path)
-    read_verdict.cache_clear()
-    return path
+def is_capturing(tensor: Tensor) -> bool:
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 @cache
-def read_verdict(device: torch.device) -> Verdict:
-    if unavailable(device) or not os.path.exists(path := verdict_file(device)):
-        return {}
-    try:
-        stored = json.loads(path.read_bytes())
-        return {name: {step: Tile(*tile) for step, tile in tiles.items()} for name, tiles in stored.items()}
-    except (ValueError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is damaged ({error}): delete it, or run `{COMMAND}` again") from error
+def unavailable(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on `device`, if they cannot."""
+    if capability(device) < (8, 0):
+        return "the kernels need an NVIDIA GPU of compute capability 8.0 or newer"
+    return None if find_spec("triton") else "Triton is not installed"
 
 
-def kernel_steps(tiles: dict[str, Tile]) -> Steps:
-    """The kernels named in `tiles`, and the twins of the others."""
-    if not tiles:
-        return Steps()
-    from smartmoe.experts.kernels import launch
+class Operation(Generic[Arguments, Result]):
+    """Runs the first of its kernels that fits the call and has proved right, and otherwise the reference.
 
-    return Steps(**{step: partial(getattr(launch, step), tile) for step, tile in tiles.items()})
+    The device and dtype of a call are those of its first tensor. Integer operations count as float32.
+    """
+
+    def __init__(self, reference: Callable[Arguments, Result], modules: tuple[str, ...]) -> None:
+        update_wrapper(self, reference)
+        self.reference, self.name, self.modules = reference, reference.__name__, modules
+        self.verdicts: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+        self.loaded: dict[torch.device, dict[str, Kernel]] = {}
+        OPERATIONS.append(self)
+
+    def __call__(self, *args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+        first: Any = args[0] if isinstance(args[0], Tensor) else args[0][0]  # type: ignore[index]
+        if not first.is_cpu and first.dtype != torch.float64:
+            device, dtype = first.device, first.dtype if first.dtype in DTYPES else torch.float32
+            for module, kernel in self.kernels(device).items():
+                if kernel.fits(*args, **keywords) and self._is_right(module, first, dtype):
+                    try:
+                        return kernel.run(*args, **keywords)
+                    except LaunchError as error:  # each shape is compiled on its own
+                        self._reject(module, device, dtype, str(error))
+        return self.reference(*args, **keywords)
+
+    def kernels(self, device: torch.device) -> dict[str, Kernel]:
+        if device not in self.loaded:
+            self.loaded[device] = dict(self._load(device))
+        return self.loaded[device]
+
+    def _load(self, device: torch.device) -> Iterator[tuple[str, Kernel]]:
+        for module in self.modules:
+            if module == "grouped_mm" or not unavailable(device):  # that one is torch's
+                try:
+                    yield module, getattr(import_module(f"smartmoe.experts.kernels.{module}"), self.name)
+                except ImportError as error:
+                    warn_once(f"`{self.name}` cannot be loaded: {error}")
+
+    def _is_right(self, module: str, like: Tensor, dtype: torch.dtype) -> bool:
+        name = module, like.device, dtype
+        if name not in self.verdicts:
+            if is_capturing(like):  # the comparison waits for the device
+                return False
+            kernel = self.kernels(like.device)[module]
+            # A new thread has none of the caller's autocast, dispatch modes or saved-tensor hooks.
+            with ThreadPoolExecutor(1) as thread:
+                problem = thread.submit(disagreement, kernel, self.reference, like.device, dtype, 1).result()
+            self.verdicts[name] = True
+            if problem:
+                self._reject(*name, problem)
+        return self.verdicts[name]
+
+    def _reject(self, module: str, device: torch.device, dtype: torch.dtype, problem: str) -> None:
+        self.verdicts[module, device, dtype] = False
+        warn_once(f"`{module}.{self.name}` in {dtype} on {device}: {problem}")
 
 
-def chosen_steps(x: Tensor, slots_per_expert: float) -> Steps:
-    return kernel_steps(read_verdict(x.device).get(regime(x.dtype, slots_per_expert <= FEW_SLOTS), {}))
+def accelerated(*modules: str) -> Callable[[Callable[Arguments, Result]], Operation[Arguments, Result]]:
+    """Marks a reference implementation, and names the files in this folder that have a kernel for it, best first."""
+    return lambda reference: Operation(reference, modules)
+
+
+PROBLEMS: list[str] = []
+
+
+def warn_once(problem: str) -> None:
+    """What stops one kernel, such as a missing C compiler, tends to stop all of them."""
+    PROBLEMS.append(problem)
+    if len(PROBLEMS) == 1:
+        advice = "Plain torch runs in its place, which is slower. `smartmoe doctor` checks every kernel."
+        warnings.warn(f"smartmoe cannot use its kernel {problem}. {advice}", stacklevel=2)
 
 
 def describe(device: torch.device) -> str:
+    """What computes the experts on `device`, as far as this process has found."""
     if reason := unavailable(device):
         return f"plain torch: {reason}"
-    if not (verdict := read_verdict(device)):
-        return f"plain torch: the kernels are not tuned for this GPU yet; run `{COMMAND}`"
-    return "; ".join(f"{name}: {', '.join(tiles) or 'plain torch'}" for name, tiles in verdict.items())
+    gemms = "grouped_mm for bfloat16, Triton's for float16" if capability(device)[0] in (9, 10) else "Triton's"
+    return "; ".join([f"Triton kernels, and as GEMMs {gemms}", *(f"but not {problem}" for problem in PROBLEMS)])
+
+
+def compare_with_references(device: torch.device, dtypes: tuple[torch.dtype, ...] = DTYPES) -> list[str]:
+    """Run every trial of every kernel, and return one line for each kernel that differs from its reference."""
+    return [
+        f"`{module}.{operation.name}` in {dtype}: {problem}"
+        for operation in OPERATIONS
+        for module, kernel in operation.kernels(device).items()
+        for dtype in dtypes
+        if (problem := disagreement(kernel, operation.reference, device, dtype))
+    ]

@@ -1,4 +1,4 @@
-"""Room for the exchange. A GEMM that fills every SM makes NCCL's kernel wait, and then the two only take turns."""
+"""SMs reserved for communication. A GEMM that fills every SM makes NCCL's kernel wait, so the two take turns."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,9 +19,9 @@ def all_sms(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count
 
 
-def exchange_sms(sms: int) -> int:
+def exchange_sms(sms: int, lanes: int = 1) -> int:
     """How many of a GPU's SMs are left to the exchange. A small GPU may have no more than 16."""
-    return min(EXCHANGE_SMS, sms // 4)
+    return min(lanes * EXCHANGE_SMS, sms // 4)
 
 
 def reserved_sms() -> int:
@@ -29,15 +29,15 @@ def reserved_sms() -> int:
 
 
 @contextmanager
-def room_for_exchange(device: torch.device) -> Iterator[None]:
+def sms_reserved_for_exchange(device: torch.device, lanes: int = 1) -> Iterator[None]:
     """The Triton kernels, `grouped_mm` and cuBLASLt leave SMs free if launched in here. torch has no public switch."""
     if device.type != "cuda" or torch.version.hip:
         yield
         return
-    room = exchange_sms(all_sms(device))
+    wanted = exchange_sms(all_sms(device), lanes)
     with _LOCK:
         _found.append(torch._C._get_sm_carveout_experimental())
-        torch._C._set_sm_carveout_experimental(max(reserved_sms(), room))
+        torch._C._set_sm_carveout_experimental(max(reserved_sms(), wanted))
     try:
         yield
     finally:
