@@ -1,4 +1,26 @@
-"""Real models on smartmoe's layers: Hugging Face models, Megatron-DeepSpeed checkpoints, and generation."""
+"""Real models on smartmoe's layers: Hugging Face models, Megatron-DeepSpeed checkpoints, and generation.
+
+Reading a checkpoint
+    folders.py        finds a model by its name or folder, whatever wrote it
+    files.py          reads one file, without loading its tensors
+    quantised.py      turns quantised weights back into floats
+    megatron.py       reads Megatron-DeepSpeed's layout, for the model in megatron_gpt.py
+    tokenizer.py      finds the model's tokenizer
+Building a model
+    loading.py        `from_pretrained` and `replace_mlps`
+    opening.py        has transformers load every weight that is not spread over ranks
+    stacks.py         what the three kinds of layer below have in common
+    hf_experts.py     the layer that replaces a Hugging Face model's experts
+    upcycle.py        the layer that turns a dense MLP into experts
+    split.py          the layer that divides a dense MLP among the ranks
+    mlps.py           finds a dense model's MLPs
+Using it
+    generation.py     keeps the ranks in step in `generate`
+    saving.py         `save_pretrained`
+    converting.py     `smartmoe convert`
+    writer.py         writes the folder for both of those
+    ranks.py          the first rank's part in loading and saving
+"""
 
 from smartmoe.models.generation import generate
 from smartmoe.models.saving import save_pretrained
