@@ -113,16 +113,23 @@ def _clip_with_experts(gradients: list[Tensor], max_norm: float, norm: Tensor) -
 
 
 def _layers_of(gradients: list[Tensor]) -> list[RoutedExperts | None]:
-    layer_of = {memory_of(p.grad): layer for p, layer in spread_parameters().items() if p.grad is not None}
-    return [layer_of.get(memory_of(gradient)) for gradient in gradients]
+    theirs = [(p.grad, layer) for p, layer in spread_parameters().items() if p.grad is not None]
+    for key in id, memory_of:  # the first is quicker, and the second also knows a detached gradient
+        layer_of = {key(gradient): layer for gradient, layer in theirs}
+        layers = [layer_of.get(key(gradient)) for gradient in gradients]
+        if any(layer is not None for layer in layers):
+            break
+    return layers
 
 
 def _are_whole_models(gradients: list[Tensor], layers: list[RoutedExperts | None]) -> bool:
     """All of a model's gradients on one device mesh count as whole: accelerate and Trainer ask for a mesh at a time."""
-    given, meshes = set(map(memory_of, gradients)), {getattr(each, "device_mesh", None) for each in gradients}
-    models = {model_of(layer) for layer in layers if layer is not None}
-    every = (p.grad for model in models for p in model.parameters() if p.grad is not None)
-    return all(memory_of(each) in given for each in every if getattr(each, "device_mesh", None) in meshes)
+    models, given = {model_of(layer) for layer in set(layers) if layer is not None}, set(map(id, gradients))
+    others = [p.grad for model in models for p in model.parameters() if p.grad is not None and id(p.grad) not in given]
+    if not others:
+        return True
+    memory, meshes = set(map(memory_of, gradients)), {getattr(each, "device_mesh", None) for each in gradients}
+    return all(memory_of(each) in memory for each in others if getattr(each, "device_mesh", None) in meshes)
 
 
 def _norm_over_ranks(

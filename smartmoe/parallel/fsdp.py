@@ -198,13 +198,20 @@ def _set_prefetching(plan: dict[Any, list[nn.Module]], *_: object) -> None:
 
 
 def gather_for_split_backward(
-    original: Callable[..., Any], stage: Any, backward_type: str, *args: Any, **kwargs: Any
+    original: Callable[..., Any], stage: Any, backward_type: str, bwd_kwargs: dict[str, Any], *args: Any, **kwargs: Any
 ) -> Any:
     """A pipeline stage that splits backward in two finds its weights by `parameters()`, so all must be gathered."""
-    if backward_type != "full" and layers_with_experts(stage.submod):
-        for unit in filter(is_fsdp_unit, stage.submod.modules()):
-            unit.unshard()
-    return original(stage, backward_type, *args, **kwargs)
+    if backward_type == "full" or not layers_with_experts(stage.submod):
+        return original(stage, backward_type, bwd_kwargs, *args, **kwargs)
+    for unit in filter(is_fsdp_unit, stage.submod.modules()):
+        unit.unshard()
+    # Older versions free the nodes of Python's autograd functions, a layer's too, before the second half runs.
+    outputs = bwd_kwargs["stage_output"] if backward_type == "input" and torch.__version__ < "2.13" else ()
+    graph = [output.clone().grad_fn for output in outputs if output.requires_grad]
+    gradients, groups = original(stage, backward_type, bwd_kwargs, *args, **kwargs)
+    for group in groups if graph else ():
+        group["graph"] = graph
+    return gradients, groups
 
 
 def _even_split(parameter: nn.Parameter, shards: int) -> Any:

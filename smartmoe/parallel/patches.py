@@ -118,7 +118,7 @@ SKIPPED_STEPS = Patch(
 # Zero-bubble schedules would drop the gradients of every FSDP2 unit that was sharded again after its forward.
 PIPELINE_STAGE = Patch(
     "torch.distributed.pipelining.stage:_PipelineStageBase.backward_maybe_with_nosync",
-    ("self", "backward_type"),
+    ("self", "backward_type", "bwd_kwargs"),
     fsdp.gather_for_split_backward,
     ("torch.distributed.pipelining.stage:_PipelineStageBase.backward_weight_one_chunk",),
     "a schedule that does not split backward, such as ScheduleInterleaved1F1B",
