@@ -1,6 +1,6 @@
 """Record one layer on the blocking schedule and on the default one, and check the report against the clock.
 
-    python profiling/slow_link.py 400mbit python profiling/overlap.py --plot timeline.png
+    python profiling/slow_link.py 600mbit python profiling/overlap.py --plot timeline.png
 
 The time that the report calls exposed should differ between the two by as much as their step times do.
 """
@@ -76,6 +76,7 @@ def compare(args: argparse.Namespace, times: list[tuple[float, float]], ranks: i
     print(
         f"The step is {times[0][0] - times[1][0]:.1f} ms shorter, and {exposed[0] - exposed[1]:.1f} ms less is exposed."
     )
+    print(f"With overlap, compute takes {rows[1]['compute_ms'] / rows[0]['compute_ms'] - 1:.0%} longer.")
     if args.plot:
         from smartmoe.report.plot import draw
 
