@@ -5,6 +5,7 @@ import torch
 import torch.distributed as dist
 from fake.rig import on_fake_gpus
 from fake.timeline import Timeline, Wait
+from reference import always_hierarchical
 from torch import nn
 from watched_cases import WatchedCase, fix_costs, host_syncs, labels, transfers
 
@@ -106,7 +107,7 @@ def overlap_of(gpu, case, layer):
     case.train(layer)
     with gpu.recording() as log:
         case.train(layer)
-    stamps = [(labels(each.work), each) for each in Timeline(log).stamps if each.work.spans]
+    stamps = [(labels(each.work), each) for each in Timeline(log, launches_in_order=True).stamps if each.work.spans]
     gemms = [(spans, each) for spans, each in stamps if each.work.name in ("mm", "addmm", "addmm_")]
     pairs = set()
     for (direction, *_, transfer), sent in ((spans, each) for spans, each in stamps if each.work.name == "nccl"):
@@ -143,6 +144,33 @@ def overlap_and_its_loss(gpu):
 
 def test_exchanges_are_unordered_with_other_chunks_compute():
     on_fake_gpus(2, overlap_and_its_loss)
+
+
+def overlap_between_nodes(gpu):
+    fix_costs(nodes=(0, 0, 1, 1))
+    case, chunks = WatchedCase(tokens=(64,) * 4, top_k=4), 8
+    case.settings = {"chunks": chunks, "shadow": False}
+    with always_hierarchical():
+        layer = case.layer()
+        case.train(layer)
+        with gpu.recording() as log:
+            case.train(layer)
+    stamps = [(labels(each.work), each) for each in Timeline(log, launches_in_order=True).stamps if each.work.spans]
+    for direction in "forward", "backward":
+        own = [(spans[-1], each) for spans, each in stamps if spans[0].name == direction]
+        between_nodes = [
+            each
+            for label, each in own
+            if (each.work.name, label.name) == ("nccl", "dispatch") and gpu.streams[each.work.stream].name[-1] == "0"
+        ]
+        assert len(between_nodes) == chunks
+        for chunk in range(chunks - 2):
+            experts = next(each for label, each in own if (label.name, label.facts.get("chunk")) == ("experts", chunk))
+            assert not between_nodes[chunk + 2].precedes(experts.clock), f"{direction}: chunk {chunk} waits too long"
+
+
+def test_the_hop_inside_a_node_does_not_wait_for_later_chunks_to_cross_between_nodes():
+    on_fake_gpus(4, overlap_between_nodes)
 
 
 def count_host_syncs(gpu):

@@ -66,9 +66,13 @@ class Timeline:
 
     The allocator is the worst that torch's may be: any block freed so far can be what a stream's next allocation
     returns, if that stream allocated it.
+
+    With `launches_in_order`, no NCCL kernel starts before the one that was issued before it, on whichever stream. That
+    is what NCCL_LAUNCH_ORDER_IMPLICIT does. It can cost overlap, but no result may depend on it.
     """
 
-    def __init__(self, log, dropped=None):
+    def __init__(self, log, dropped=None, launches_in_order=False):
+        self.launches_in_order, self.last_launch = launches_in_order, {}
         self.clocks = defaultdict(dict)  # of streams and of events
         self.host = {}
         self.uses = defaultdict(list)  # block -> [(Access, Stamped)]
@@ -88,6 +92,8 @@ class Timeline:
         return Stamped(work, clock)
 
     def on_Work(self, work):
+        if self.launches_in_order and work.name == "nccl":
+            self.last_launch = self.clocks[work.stream] = joined(self.now(work.stream), self.last_launch)
         stamped = self.stamp(work)
         self.stamps.append(stamped)
         for access in work.accesses:
