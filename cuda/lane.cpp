@@ -10,7 +10,7 @@ namespace {
 
 // A block of NCCL's kernel fills an SM. Its default of 32 takes a quarter of an H100 from the experts, and our two
 // lanes must fit beside DDP's or FSDP's kernel. NCCL rounds up to a power of two, and NCCL_MAX_CTAS overrides us.
-// The experts' GEMMs leave as many SMs free: EXCHANGE_SMS in smartmoe/experts/room.py.
+// The experts' GEMMs leave as many SMs free: EXCHANGE_SMS in smartmoe/experts/reserved_sms.py.
 constexpr int kMaxCtas = 16;
 constexpr size_t kFirstStagingBytes = 1 << 16;
 constexpr Seconds kPatienceWithCall{1};

@@ -22,11 +22,6 @@ from pathlib import Path
 import torch
 
 ROOT = Path(__file__).resolve().parent.parent
-# Tokens, width, expert width, experts and top-k: Qwen3-30B-A3B's layer, Mixtral's, and the three that SonicMoE reports.
-SHAPES = (
-    *("8192,2048,768,128,8", "8192,4096,14336,8,2"),
-    *("24576,1536,256,128,8", "24576,1536,1024,32,2", "32768,4096,512,128,8"),
-)
 REHEARSAL_SHAPE = "256,64,32,8,2"
 
 
@@ -154,20 +149,24 @@ def build_command(target: Path) -> list[object]:
 
 
 def layers(session: Session) -> None:
-    """Layers against the per-token loop, with the kernels that users get."""
-    session.probe(1, ["reference", "no_fallback", "host_syncs", "layer_in_graph"], 120)
+    """Layers against plain loops, with the kernels that users get."""
+    session.probe(1, ["full_size", "reference", "host_syncs", "other_dtypes", "layer_in_graph", "no_fallback"], 180)
+
+
+def time_experts(session: Session, seconds: float, *options: str) -> None:
+    shapes = [REHEARSAL_SHAPE] if session.cpu else []
+    session.show("the timing", [sys.executable, "profiling/experts.py", *shapes, *options, "--transformers"], seconds)
 
 
 def experts(session: Session) -> None:
     """The experts' speed and host time, beside a plain grouped_mm layer."""
-    shapes = [REHEARSAL_SHAPE] if session.cpu else SHAPES
-    session.show("the comparison", [sys.executable, "profiling/experts.py", *shapes, "--transformers"], 75)
+    time_experts(session, 90)
 
 
 def nccl(session: Session) -> None:
     """Real NCCL between ranks."""
-    graphs = ["exchange_in_graph", "layer_in_graph"]
-    session.probe_connected(2, ["reference", "stream_race", "host_syncs", *graphs, "one_context", "no_fallback"], 110)
+    results = ["full_size", "reference", "stream_race", "host_syncs", "other_dtypes"]
+    session.probe_connected(2, [*results, "exchange_in_graph", "layer_in_graph", "one_context", "no_fallback"], 150)
     session.probe_connected(max(4, session.gpus), ["shadows_and_nodes", "reference"], 70)
 
 
@@ -192,8 +191,9 @@ def faults(session: Session) -> None:
 
 
 def tuning(session: Session) -> None:
-    """Every kernel on all its trials, and the Triton GEMMs' speed."""
-    session.probe(1, ["kernels"], float("inf"))
+    """Every kernel on all its trials, and the speed of Triton's autotuned GEMMs in place of grouped_mm."""
+    session.probe(1, ["kernels"], 90)
+    time_experts(session, float("inf"), "--triton-gemms")
 
 
 STAGES: dict[str, Callable[[Session], None]] = {

@@ -3,7 +3,6 @@
 import os
 import sys
 import time
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
@@ -13,14 +12,16 @@ from unittest import mock
 
 import torch
 import torch.distributed as dist
-from reference import Case, always_hierarchical
+import torch.nn.functional as F
+from reference import TOLERANCE, Case, always_hierarchical
 from torch import Tensor
 from training import small_model
 
-from smartmoe.experts.kernels.choice import compare_with_references, describe, unavailable
+from smartmoe import RoutedExperts, StackedMLP
+from smartmoe.experts.kernels.choice import PROBLEMS, compare_with_references, describe, unavailable
 from smartmoe.report import runs, summary
 from smartmoe.trace.recorder import record
-from smartmoe.transport import open_transport
+from smartmoe.transport import native, open_transport
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.interface import Transfer, Transport, TransportError
 from smartmoe.transport.link import Link
@@ -28,12 +29,6 @@ from smartmoe.transport.nodes import Nodes
 
 STALL_SECONDS = 15  # a group's timeout must also let NCCL connect
 DELAY_CYCLES = 2_000_000  # about a millisecond
-WARNINGS: list[str] = []
-
-
-def note_warning(message: Warning | str, *_: object) -> None:
-    WARNINGS.append(str(message))
-    print(f"warning: {message}", file=sys.stderr)
 
 
 @dataclass
@@ -55,6 +50,15 @@ class DeviceCase(Case):
         plain = Case(**{name: getattr(self, name) for name in Case.__dataclass_fields__})
         *mine, experts = plain.expected(step)
         return *(each.to(self.device) for each in mine), [[grad.to(self.device) for grad in each] for each in experts]
+
+
+def loop_over_experts(ids: Tensor, x: Tensor, scores: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    y = torch.zeros_like(x)
+    for expert, (gate_and_up, down) in enumerate(zip(first, second)):
+        rows, choices = (ids == expert).nonzero(as_tuple=True)
+        gate, up = F.linear(x[rows], gate_and_up).chunk(2, 1)
+        y.index_add_(0, rows, F.linear(F.silu(gate) * up, down) * scores[rows, choices, None])
+    return y
 
 
 def needs_gpu(probe: Callable[["Probes"], str]) -> Callable[["Probes"], str]:
@@ -99,7 +103,9 @@ class Probes:
 
     def exchange(self) -> str:
         name = self.ep_group.transport.name
-        assert name == ("native" if self.on_gpu else "c10d"), f"the layers chose the {name} transport: {WARNINGS}"
+        assert name == ("native" if self.on_gpu else "c10d"), (
+            f"the layers chose the {name} transport: {native.unavailable()}"
+        )
         for width in 1, 1001, 1 << 20:
             sent, wanted = self.messages(width)
             assert torch.equal(self.send(sent).read(), wanted.cpu())
@@ -151,25 +157,57 @@ class Probes:
 
         return self.overlap_in(step)
 
+    def full_size(self) -> str:
+        """Qwen3-30B-A3B's layer. A loop over its tokens would take minutes, so the reference loops over the experts."""
+        tokens, d, h, experts, top_k = (8192, 2048, 768, 128, 8) if self.device.type == "cuda" else (64, 32, 16, 16, 4)
+        local, options = experts // self.size, {"device": self.device, "dtype": torch.bfloat16}
+        mine = slice(self.rank * local, (self.rank + 1) * local)
+        torch.manual_seed(0)
+        whole, share = (StackedMLP(n, d, h, F.silu, gated=True, bias=False, **options) for n in (experts, local))
+        share.load_state_dict({name: weight[mine] for name, weight in whole.state_dict().items()})
+        logits, ids = torch.randn(self.size * tokens, experts, device=self.device).topk(top_k)
+        x, grad = torch.randn(2, self.size * tokens, d, **options)
+        scores, rows = logits.softmax(1).to(x.dtype), slice(self.rank * tokens, (self.rank + 1) * tokens)
+
+        leaves = [each.detach().float().requires_grad_() for each in (x, scores, *whole.parameters())]
+        y = loop_over_experts(ids, *leaves)
+        x_grad, score_grad, *weight_grads = torch.autograd.grad(y, leaves, grad.float())
+        wanted = [y.detach()[rows], x_grad[rows], score_grad[rows], *(each[mine] / self.size for each in weight_grads)]
+        del whole, leaves, y, weight_grads  # ranks may share a GPU
+
+        worst, inputs = 0.0, [x[rows].requires_grad_(), ids[rows], scores[rows].requires_grad_(), grad[rows]]
+        for chunks in None, 4:
+            results = self.train(RoutedExperts(share, chunks=chunks), inputs)
+            errors = [float((got - want).norm() / want.norm()) for got, want in zip(results, wanted, strict=True)]
+            assert all(error < TOLERANCE[x.dtype] for error in errors), f"with chunks={chunks}, off by {errors}"
+            worst = max(worst, *errors)
+        return f"the output and all gradients of {experts} experts are within {worst:.1e} of float32's"
+
+    def equal_the_loop(self, *cases: DeviceCase) -> str:
+        for case in cases:
+            case.check_inference(case.check(), step=1)
+        return f"outputs and gradients of {len(cases)} layers equal the per-token loop's"
+
     def reference(self) -> str:
-        cases = [
+        self.case(settings={"wire_bits": 8, "chunks": 2}).check()
+        return self.equal_the_loop(
             self.case(kind="plain"),
             self.case(kind="gated", settings={"chunks": 3}),
             self.case(kind="gated", among=(0,), settings={"chunks": 2, "max_rows": 64}),
+            self.case(tokens=0, kind="gated"),  # few enough to be decoded
+        )
+
+    def other_dtypes(self) -> str:
+        """Apart from bfloat16, since each dtype has kernels of its own to compile."""
+        return self.equal_the_loop(
             self.case(kind="plain", dtype=torch.float64, d=7, settings={"overlap": False}),
             self.case(kind="pure", dtype=torch.float16, settings={"chunks": 2}),
             self.case(kind="modules", dtype=torch.float32, settings={"chunks": 2}),
-            self.case(tokens=0, kind="gated"),  # few enough to be decoded
-        ]
-        for case in cases:
-            case.check_inference(case.check(), step=1)
-        self.case(settings={"wire_bits": 8, "chunks": 2}).check()
-        return f"outputs and gradients of {len(cases) + 1} layers equal the per-token loop's"
+        )
 
     def no_fallback(self) -> str:
         """A probe of its own, so that one wrong kernel does not keep the others from running."""
-        ours = [text for text in WARNINGS if "smartmoe" in text]
-        assert not ours, "\n".join(ours)
+        assert not PROBLEMS, "\n".join(PROBLEMS)
         return describe(self.device)
 
     @needs_gpu
@@ -302,7 +340,6 @@ def main(folder: str, traces: str, *names: str) -> None:
     backend, size = None if device.type == "cuda" else "gloo", int(os.environ["WORLD_SIZE"])  # as most programs do
     dist.init_process_group(backend, f"file://{folder}/store", timedelta(seconds=60), size, rank)
     probes = Probes(device, Path(traces))
-    warnings.showwarning = note_warning
     for name in names:
         began, found = time.monotonic(), getattr(probes, name)()
         if device.type == "cuda":

@@ -2,7 +2,6 @@
 
 import runpy
 import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -11,6 +10,8 @@ import torch
 from fake.rig import on_fake_gpus
 from ranks import PATIENCE, on_ranks
 from watched_cases import fix_costs
+
+from smartmoe.experts.kernels import choice
 
 PROFILING = Path(__file__).parents[2] / "profiling"
 CHECK = runpy.run_path(str(PROFILING / "gpu_check.py"))
@@ -46,18 +47,14 @@ def probe_on_gloo(names):
     return [getattr(probes, name)() for name in names]
 
 
-def test_the_wrappers_probes_pass_on_gloo():
-    assert all("weights of one process" in found for found in on_ranks(2, probe_on_gloo, ["ddp", "fsdp"])[0])
+def test_the_other_probes_pass_on_gloo():
+    full_size, *wrappers = on_ranks(2, probe_on_gloo, ["full_size", "ddp", "fsdp"])[0]
+    assert "within" in full_size and all("weights of one process" in found for found in wrappers)
 
 
 def test_a_kernel_that_fell_back_is_a_problem():
-    loaded = load_probes()
-    with warnings.catch_warnings():
-        warnings.simplefilter("always")
-        warnings.showwarning = loaded["note_warning"]
-        warnings.warn("smartmoe cannot use its kernel `permute`", stacklevel=1)
-    with pytest.raises(AssertionError, match="permute"):
-        loaded["Probes"].no_fallback(None)
+    with mock.patch.object(choice, "PROBLEMS", ["`permute` differs"]), pytest.raises(AssertionError, match="permute"):
+        load_probes()["Probes"].no_fallback(None)
 
 
 def test_the_stages_name_only_probes_and_programs_that_exist():

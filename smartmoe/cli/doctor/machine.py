@@ -9,6 +9,7 @@ from importlib import metadata
 import torch
 
 from smartmoe.cli.doctor.finding import Finding, Level
+from smartmoe.experts.kernels import choice
 from smartmoe.transport import native
 
 PACKAGES = "smartmoe", "triton", "transformers", "nvtx", "matplotlib"
@@ -63,8 +64,6 @@ def transport(device: torch.device) -> Iterator[Finding]:
 def kernels(device: torch.device) -> Iterator[Finding]:
     if device.type != "cuda":
         return
-    from smartmoe.experts.kernels import choice
-
     if reason := choice.unavailable(device):
         yield Finding("kernels", f"the experts run on torch's own kernels: {reason}")
         return
