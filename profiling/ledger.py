@@ -90,7 +90,7 @@ class Ledger(TorchDispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
-        if operator.is_view or name in ALLOCATING or not size(result):
+        if operator.is_view or name in ALLOCATING or not (size(result) or name == "_assert_async"):
             return result
         if name in GATHERS:
             self.add(name, size(args[1:]) + 2 * size(result))

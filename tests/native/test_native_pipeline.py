@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from fake.rig import on_fake_gpus
-from fake.timeline import Timeline, Wait
+from fake.timeline import HostSync, Timeline, Wait, Work
 from reference import always_hierarchical
 from torch import nn
 from watched_cases import WatchedCase, fix_costs, host_syncs, labels, transfers
@@ -191,3 +191,21 @@ def count_host_syncs(gpu):
 
 def test_a_step_has_one_host_sync():
     on_fake_gpus(2, count_host_syncs)
+
+
+def work_before_the_counts(gpu):
+    """On one node the shared experts and autocast's copies fill the time in which the host plans."""
+    fix_costs()
+    layer = FMoETransformerMLP(2, 8, 16, world_size=2, d_shared=16)
+    with torch.autocast("cpu"):
+        layer(torch.randn(20, 8))
+        with gpu.recording() as log:
+            layer(torch.randn(20, 8))
+    sync = next(at for at, entry in enumerate(log) if isinstance(entry, HostSync) and entry.spans)
+    sent = next(at for at, entry in enumerate(log) if isinstance(entry, Work) and entry.name == "nccl")
+    queued = [(labels(entry)[-1].name, entry.name) for entry in log[sent:sync] if isinstance(entry, Work)]
+    assert ("shared experts", "addmm") in queued and queued.count(("count exchange", "_to_copy")) == 4
+
+
+def test_work_that_needs_no_counts_is_queued_before_the_wait_for_them():
+    on_fake_gpus(2, work_before_the_counts)
