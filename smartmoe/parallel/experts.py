@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from smartmoe.dispatch.history import recomputing
 from smartmoe.routed import RoutedExperts, Run, routed_layers
 from smartmoe.sharded import is_sharded, local
 
@@ -74,7 +75,7 @@ def set_model(layer: RoutedExperts, model: nn.Module) -> None:
 
 def note_model(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
     """A module does not know its parents, so the layer's model is the outermost module that is being called."""
-    if layer.world_size > 1 and (layer.training or torch.is_grad_enabled()):
+    if layer.world_size > 1 and (layer.training or torch.is_grad_enabled()) and not recomputing():
         frame, outermost = sys._getframe(), None
         while frame.f_back:
             frame = frame.f_back

@@ -176,16 +176,16 @@ def _prefetch_past_host_syncs(model: nn.Module) -> None:
     FSDP2's own prefetching in forward is nothing but the host running ahead of the device.
     """
     units = [module for module in model.modules() if is_fsdp_unit(module)]
-    plan, position = {}, 1
     if not units or units[0] in _PREFETCHING or not set(units) <= set(units[0].modules()):
         return
-    while position < len(units):
-        block = units[position]
-        inner = sum(map(is_fsdp_unit, block.modules()))
+    plan, planned = {}, set[nn.Module]()
+    for position, block in enumerate(units[1:], 1):
         state = dist.fsdp.fully_shard.state(block)  # type: ignore[attr-defined]
-        if len(spread_layers(block)) == 1 and not getattr(state, "_states_to_forward_prefetch", True):  # the user's
-            plan[block] = units[position + 1 : position + inner + 1]
-        position += inner if block in plan else 1
+        set_by_user = getattr(state, "_states_to_forward_prefetch", True)  # there is no public way to ask
+        if block not in planned and len(spread_layers(block)) == 1 and not set_by_user:
+            inner = list(filter(is_fsdp_unit, block.modules()))
+            plan[block] = inner[1:] + [unit for unit in units[position:] if unit not in inner][:1]
+            planned.update(inner)
     _PREFETCHING.add(units[0])
     units[0].register_forward_pre_hook(partial(_set_prefetching, plan))
 
