@@ -8,11 +8,11 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook
+from torch.optim.optimizer import Optimizer
 
 from smartmoe.groups import GroupRef
 
-ON_FIRST_USE: list[Callable[[], None]] = []  # where the patch for loss scalers attaches
+ON_FIRST_USE: list[Callable[[], None]] = []  # where the hooks on optimizers and loss scalers attach
 
 
 class PendingLoad:
@@ -57,13 +57,12 @@ def _job() -> object:
 
 @cache
 def watch_optimizers() -> None:
-    register_optimizer_step_post_hook(_after_step)
     for hook in ON_FIRST_USE:
         hook()
 
 
 @torch._disable_dynamo
-def _after_step(optimizer: Optimizer, *_: object) -> None:
+def after_step(optimizer: Optimizer, *_: object) -> None:
     overflow = getattr(optimizer, "found_inf", None)  # a fused optimizer is called anyway, and skips on the device
     for pending, job in list(WAITING.items()):
         if job == _job():  # the ranks of a later process group know nothing of an earlier one's, and would not join in

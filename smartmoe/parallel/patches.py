@@ -17,7 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from smartmoe.gates import selection_bias
 from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, state, tensor_parallel
@@ -139,7 +139,7 @@ def attach() -> None:
     ]
     HOOKS.saved += [_on_save, sharing.note_saved, state.mark_share]
     HOOKS.loading += [state.check_share, sharing.note_loading]
-    selection_bias.ON_FIRST_USE.append(partial(install, SKIPPED_STEPS))
+    selection_bias.ON_FIRST_USE.append(_watch_steps)
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
 
@@ -149,6 +149,11 @@ def _on_new_layer(layer: RoutedExperts) -> None:
         experts.register_spread(layer)
         sharing.origin_of(layer)  # before anyone copies the layer
         _adapt_training_tools()
+
+
+def _watch_steps() -> None:
+    register_optimizer_step_post_hook(selection_bias.after_step)  # a selection bias moves once for each step
+    install(SKIPPED_STEPS)
 
 
 def _on_call(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
