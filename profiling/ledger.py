@@ -63,6 +63,7 @@ class Shape:
 
 
 QWEN, MIXTRAL = Shape(8192, 2048, 768, 128, 8), Shape(8192, 4096, 14336, 8, 2)
+DEEPSEEK = Shape(8192, 7168, 2048, 256, 8)
 
 
 def size(value: Any, rows: int | None = None) -> int:
@@ -140,7 +141,7 @@ class Mirror(Transport, Transfer):
 @contextmanager
 def on_h100s(ledger: Ledger, ranks: int, counting: bool) -> Iterator[None]:
     """CPU tensors play the GPU's memory. Pages that nothing writes to cost nothing."""
-    move = Tensor.to
+    move, multiply = Tensor.to, torch.mm
 
     def to(tensor: Tensor, *args: Any, **keywords: Any) -> Tensor:
         if keywords.get("non_blocking"):
@@ -153,7 +154,15 @@ def on_h100s(ledger: Ledger, ranks: int, counting: bool) -> Iterator[None]:
             ledger.add("_grouped_mm", size([left, right, out]))
         return out
 
+    def mm(left: Tensor, right: Tensor, out_dtype: torch.dtype | None = None, **keywords: Any) -> Tensor:
+        if out_dtype is None:
+            return multiply(left, right, **keywords)
+        out = left.new_empty(len(left), right.shape[1], dtype=out_dtype)  # only a GPU has this product
+        ledger.add("mm", size([left, right, out]))
+        return out
+
     changes = [
+        (torch, "mm", mm),
         (sys, "excepthook", sys.excepthook),  # each new process group wraps it
         (Tensor, "is_cpu", False),
         (Tensor, "to", to),
@@ -247,8 +256,9 @@ def count_plain(shape: Shape) -> Ledger:
     return count(Passes(lambda: [grouped_mm_layer(mlp)(x, ids, scores)], [x, scores, *mlp.parameters()]), Ledger())
 
 
-def count_gate(shape: Shape, training: bool) -> Ledger:
-    gate, x = TopKGate(shape.width, shape.experts, 1, shape.top_k).to(DTYPE).train(training), inputs_of(shape)[0]
+def count_gate(shape: Shape, training: bool, **options: Any) -> Ledger:
+    gate = TopKGate(shape.width, shape.experts, 1, shape.top_k, **options).to(DTYPE).train(training)
+    x = inputs_of(shape)[0]
 
     def forward() -> list[Tensor]:
         scores = gate(x)[1]
@@ -283,6 +293,9 @@ def rows(timed: bool) -> Iterator[Row]:
     yield from (ours("smartmoe, decoding", few, ranks, 1, token_bound=few.tokens) for ranks in (1, 8))
     yield Row("TopKGate", 1, 1, count_gate(QWEN, training=True), [])
     yield Row("TopKGate, decoding", 1, 1, count_gate(few, training=False), [])
+    grouped = {"score": "sigmoid", "groups": 8, "top_groups": 4, "scale": 2.5, "bias_rate": 0.001}
+    yield Row("TopKGate, DeepSeek-V3", 1, 1, count_gate(DEEPSEEK, True, **grouped), [])
+    yield Row("TopKGate, DeepSeek-V3, decoding", 1, 1, count_gate(replace(DEEPSEEK, tokens=16), False, **grouped), [])
 
 
 def main() -> None:

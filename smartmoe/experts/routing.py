@@ -1,4 +1,7 @@
-"""From a router's logits to its choices, their scores and the sums that balancing needs."""
+"""From a router's logits to its choices, their scores and the sums that balancing needs.
+
+These are the reference implementations of the kernels in `kernels/router.py`.
+"""
 
 from typing import NamedTuple
 
@@ -29,29 +32,51 @@ class Routing(NamedTuple):
     load: Tensor | None  # [E + 1] the real tokens' slots at each expert, and at all of them, in the logits' dtype
 
 
-def top_k_route(logits: Tensor, bias: Tensor | None, padding: Tensor | None, rule: Rule) -> Routing:
+def route_logits(logits: Tensor, bias: Tensor | None, padding: Tensor | None, rule: Rule) -> Routing:
     """`bias [E]` counts for choosing only. Tokens that are `padding [S, 1]` are routed, but stay out of the totals."""
-    chances = logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
-    ids = _choose(chances.detach() if bias is None else chances.detach() + bias, rule)
-    scores = chances.gather(1, ids)
-    if rule.normalize:
-        scores = _shares(scores)
-    if rule.scale != 1:
-        scores = scores * rule.scale
-
-    def total(values: Tensor) -> Tensor:
-        return (values if padding is None else values.masked_fill(padding, 0)).sum(0)
-
-    sums = load = None
+    chances = _chances(logits, rule)
+    ids, load = _choose(chances.detach() if bias is None else chances.detach() + bias, rule), None
     if rule.counts:
         slots = torch.ones_like(ids) if padding is None else (~padding).long().expand_as(ids)
         load = ids.new_zeros(logits.shape[1]).scatter_add_(0, ids.flatten(), slots.flatten())
         load = torch.cat([load, load.sum(0, keepdim=True)]).to(logits.dtype)
-    if rule.has_loss:
-        mass = rule.mass_weight * total(_shares(chances) if rule.sigmoid else chances)
-        z = rule.z_weight * total(logits.logsumexp(-1, keepdim=True).square()) if rule.z_weight else mass.new_zeros(1)
-        sums = torch.cat([mass, z])
-    return Routing(ids, scores, sums, load)
+    return Routing(ids, _scores(chances, ids, rule), _sums(logits, chances, padding, rule), load)
+
+
+@torch.enable_grad()
+def route_logits_backward(
+    logits: Tensor,
+    ids: Tensor,
+    padding: Tensor | None,
+    score_grads: Tensor | None,
+    sum_grads: Tensor | None,
+    rule: Rule,
+) -> Tensor:
+    """The logits' gradient. At least one of the two given gradients is not None."""
+    chances = _chances(logits := logits.detach().requires_grad_(), rule)
+    pairs = (_scores(chances, ids, rule), score_grads), (_sums(logits, chances, padding, rule), sum_grads)
+    outputs, grads = zip(*(pair for pair in pairs if pair[1] is not None))
+    return torch.autograd.grad(outputs, logits, grads)[0]
+
+
+def _chances(logits: Tensor, rule: Rule) -> Tensor:
+    return logits.sigmoid() if rule.sigmoid else logits.softmax(-1)
+
+
+def _scores(chances: Tensor, ids: Tensor, rule: Rule) -> Tensor:
+    scores = _shares(chances.gather(1, ids)) if rule.normalize else chances.gather(1, ids)
+    return scores if rule.scale == 1 else scores * rule.scale
+
+
+def _sums(logits: Tensor, chances: Tensor, padding: Tensor | None, rule: Rule) -> Tensor | None:
+    def total(values: Tensor) -> Tensor:
+        return (values if padding is None else values.masked_fill(padding, 0)).sum(0)
+
+    if not rule.has_loss:
+        return None
+    mass = rule.mass_weight * total(_shares(chances) if rule.sigmoid else chances)
+    z = rule.z_weight * total(logits.logsumexp(-1, keepdim=True).square()) if rule.z_weight else mass.new_zeros(1)
+    return torch.cat([mass, z])
 
 
 def _choose(merit: Tensor, rule: Rule) -> Tensor:

@@ -15,7 +15,8 @@ TORCHSCRIPT = threading.RLock()  # its modules keep their parameters in C++, so 
 
 
 class ThreadsOwn(threading.local):
-    parameters: dict[str, Any] | None = None
+    def __init__(self) -> None:
+        self.parameters: dict[str, Any] | None = None  # not a class attribute, which torch.compile would read
 
 
 class ParametersByThread(dict[str, Any]):

@@ -10,12 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from smartmoe.dispatch.history import recomputing
-from smartmoe.experts.routing import Rule, top_k_route
+from smartmoe.experts.routing import Rule
 from smartmoe.gates.base_gate import BaseGate
 from smartmoe.gates.context import padding_of
-from smartmoe.gates.logits import precise_logits
 from smartmoe.gates.losses import Loss
 from smartmoe.gates.recompute import awaits_backward
+from smartmoe.gates.router import precise_logits, route
 from smartmoe.gates.selection_bias import PendingLoad, summed_over
 from smartmoe.gates.utils import check_top_k, precise
 from smartmoe.groups import GroupRef
@@ -77,9 +77,7 @@ class TopKGate(BaseGate):
     def forward(self, inp: Tensor) -> tuple[Tensor, Tensor]:
         ranks = dist.get_world_size(self._batch.group) if self.training and dist.is_initialized() else 1
         padding = padding_of(inp) if self.training else None
-        ids, scores, sums, load = top_k_route(
-            precise_logits(self.gate, inp), self.selection_bias, padding, self._rule(ranks)
-        )
+        ids, scores, sums, load = route(precise_logits(self.gate, inp), self.selection_bias, padding, self._rule(ranks))
         if load is not None:
             self._record(scores, sums, load, ranks)
         return ids, scores
@@ -105,7 +103,7 @@ class TopKGate(BaseGate):
     def _total(self, losses: list[Loss]) -> Tensor:
         """The loads are summed over the ranks only now, which keeps that wait out of the forward pass."""
         parts = [loss.finish for loss in losses if isinstance(loss.finish, BatchLoss) and not loss.finish.is_summed]
-        if parts and dist.is_initialized():
+        if parts and dist.is_initialized() and dist.get_world_size(self._batch.group) > 1:
             loads = torch.stack([part.load for part in parts[:SUMMED_CALLS]])
             loads = summed_over(self._batch.group, F.pad(loads, (0, 0, 0, SUMMED_CALLS - len(loads))))
             for index, part in enumerate(parts):

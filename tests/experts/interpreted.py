@@ -3,6 +3,7 @@
 The interpreter cannot multiply bfloat16, so Triton's GEMMs run in float16.
 """
 
+import copy
 import warnings
 from unittest import mock
 
@@ -16,7 +17,9 @@ from smartmoe.experts.activations import Pure
 from smartmoe.experts.kernels import choice, gemm, launch, rows, sorting
 from smartmoe.experts.kernels.samples import Samples
 from smartmoe.experts.kernels.verify import disagreement, tensors_in
+from smartmoe.experts.routing import Rule
 from smartmoe.experts.slots import Slots
+from smartmoe.gates import TopKGate, router
 from smartmoe.transport.wire import wire_format
 
 CPU, A100, H100 = torch.device("cpu"), (8, 0), (9, 0)
@@ -216,3 +219,49 @@ def test_launches_do_not_grow_with_the_experts(monkeypatch):
     with as_on_a_gpu(triton=True):
         few, many = (count_launches(experts, torch.float16) for experts in (2, 200))
     assert few == many
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"z_weight": 0.1, "gate_bias": True},
+        {"score": "sigmoid", "groups": 4, "top_groups": 2, "scale": 2.5, "bias_rate": 0.1},
+        {"balance_weight": 0, "normalize": False},
+    ],
+    ids=str,
+)
+def test_a_gate_made_of_kernels_keeps_float32_precision(options, dtype, trusted, started, monkeypatch):
+    monkeypatch.setattr(router, "_wide_product", lambda left, right: left.float() @ right.float())
+    torch.manual_seed(0)
+    gate, x, upstream = TopKGate(24, 20, 1, 3, **options).to(dtype), torch.randn(70, 24).to(dtype), torch.randn(70, 3)
+
+    def train(gate, x):
+        ids, scores = gate(x.requires_grad_())
+        loss = gate.get_loss() if gate.has_loss else scores.new_zeros(())
+        ((scores * upstream).sum() + 30 * loss).backward()
+        gate.update_bias()
+        return [ids, scores, loss, *gate.buffers()], [x.grad, *(weight.grad for weight in gate.parameters())]
+
+    want, want_grads = train(copy.deepcopy(gate).double(), x.double())
+    with as_on_a_gpu(triton=True):
+        got, grads = train(gate, x)
+        with torch.no_grad():
+            assert gate.eval()(x[:0])[0].shape == (0, 3) and gate(x[:2])[1].dtype == torch.float32
+    assert [name for name, _ in started] == ["route_rows", "route_rows_backward", "route_rows"]
+    torch.testing.assert_close(got, want, check_dtype=False, rtol=2e-6, atol=1e-7)
+    for grad, exact in zip(grads, want_grads):  # only the result itself is rounded
+        rounding = max(torch.finfo(dtype).eps / 2, 1e-6)
+        torch.testing.assert_close(grad.double(), exact, rtol=rounding, atol=2e-5 * exact.abs().max().item())
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.parametrize("rule", [Rule(4, False, True, 1, 1, 1, True, 1, 1), Rule(4, True, True, 1, 3, 2, True, 1, 1)])
+def test_the_router_picks_distinct_experts_whatever_the_logits(rule, trusted):
+    logits, bias, is_bad = torch.randn(8, 9), torch.zeros(9), torch.arange(8)[:, None] < 5
+    logits[:4], logits[4, 2] = torch.tensor([torch.nan, torch.inf, -torch.inf, 0])[:, None], torch.nan
+    bias[2:] = -torch.inf
+    with as_on_a_gpu(triton=True):
+        ids, scores, sums, load = router.route(logits, bias, is_bad, rule)
+    assert all(len(set(row) & set(range(9))) == 4 for row in ids.tolist())
+    assert scores[5:].isfinite().all() and sums.isfinite().all() and load[-1] == 3 * 4

@@ -99,3 +99,16 @@ def test_a_real_layer_compiles_once_for_any_number_of_tokens(capability, compile
         if kernel.name.endswith(("permute_rows", "pack_rows", "activate_rows", "activate_rows_backward")):
             assert "global.v4" in kernel.asm["ptx"], f"{kernel.name} does not move 16 bytes at a time"
     assert any("__assertfail" in kernel.asm["ptx"] for kernel in seen.values()), "a bad id would pass unnoticed"
+
+
+@pytest.mark.parametrize("capability", SHARED_MEMORY if EVERYTHING else [90])
+def test_real_routers_compile_once_for_any_number_of_tokens(capability, compiler, monkeypatch):
+    start, seen = compiler(capability)
+    monkeypatch.setattr(ledger.Ledger, "add_program", lambda _, *args, **values: start(*args, **values))
+    with as_on_a_gpu():
+        for tokens in 64, 1:
+            ledger.count_gate(ledger.replace(ledger.QWEN, tokens=tokens), True)
+            ledger.count_gate(
+                ledger.replace(ledger.DEEPSEEK, tokens=tokens), True, score="sigmoid", groups=8, top_groups=4
+            )
+    assert len(seen) == 4

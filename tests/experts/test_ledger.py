@@ -35,3 +35,10 @@ def test_one_rank_does_less_than_the_plain_layer(rows, model):
 
 def test_decoding(rows):
     assert rows["smartmoe, decoding", 1, 1][0] <= 8 and rows["smartmoe, decoding", 8, 1][0] <= 20
+
+
+@pytest.mark.parametrize(("model", "input_gigabytes"), [("", 0.034), (", DeepSeek-V3", 0.118)])
+def test_the_gate(rows, model, input_gigabytes):
+    launches, gigabytes = rows[f"TopKGate{model}", 1, 1]
+    assert launches <= 17 and 3 * input_gigabytes < gigabytes < 5 * input_gigabytes
+    assert rows[f"TopKGate{model}, decoding", 1, 1][0] == 2

@@ -83,7 +83,8 @@ def test_a_recomputed_call_has_the_mask_of_its_first_run(inside):
 
 
 def tiny_model(kind, folder):
-    transformers = pytest.importorskip("transformers")
+    import transformers
+
     torch.manual_seed(0)
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
     sizes |= {"num_attention_heads": 2, "num_key_value_heads": 2}
@@ -130,4 +131,5 @@ def attention_masks(kind, folder):
 
 @pytest.mark.parametrize("kind", ["upcycled", "mixtral", "by hand"])
 def test_a_transformers_models_attention_mask_counts(kind, tmp_path):
+    pytest.importorskip("transformers")
     on_ranks(2, attention_masks, kind, tmp_path)
