@@ -17,6 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
 from smartmoe.gates.recompute import Debt, Debts, awaits_backward, recomputation
+from smartmoe.trace.unobserved import unobserved
 
 MOST_ABANDONED = 8  # losses of calls whose output was dropped before any backward. Each keeps a forward's activations
 
@@ -151,6 +152,11 @@ class Losses:
         alive = ([loss for loss in losses if loss.value is not None] for losses in self._visible())
         return next(filter(None, alive), [])
 
+    @property
+    def has_fresh_sum(self) -> bool:
+        """Whether losses of calls without gradients are waiting, and will outlast the next such call."""
+        return bool(self.without_graph) and not self.without_graph[-1].is_stale
+
     def replace(self, loss: Loss | None) -> None:
         """Put `loss` in the place of what is waiting. Outside a call, it lasts until the next one."""
         for losses in self._visible():
@@ -178,7 +184,7 @@ class Losses:
         if len(self.with_graph) > MOST_ABANDONED:
             evict([loss for loss in self.with_graph if loss.is_abandoned][:-MOST_ABANDONED])
         for losses in self.with_graph, self.without_graph:
-            if any(loss.is_stale for loss in losses):
+            if losses and any(loss.is_stale for loss in losses):
                 losses[:] = [loss for loss in losses if not loss.is_stale]
 
     def _keep(self, loss: Loss, scores: Tensor | None) -> Tensor | None:
@@ -193,7 +199,8 @@ class Losses:
         if recomputing():
             return self._keep_recomputed(loss, debt, scores)
         if not (trains and loss.has_graph):
-            earlier = [Loss(total(self.without_graph), step=loss.step)] if self.without_graph else []
+            with unobserved():  # a recomputation does not repeat it
+                earlier = [Loss(total(self.without_graph), step=loss.step)] if self.without_graph else []
             self.without_graph = [*earlier, loss]
             return scores
         self.with_graph.append(loss)
@@ -217,4 +224,6 @@ class Losses:
             debt.gradient = None
         elif loss.has_graph:  # a non-reentrant recomputation's graph is never walked, and would keep activations alive
             loss.value = loss.value.detach().requires_grad_()
+            if scores is not None and scores.requires_grad:  # selective checkpointing expects the first run's operators
+                return scores.view_as(scores)
         return scores

@@ -1,8 +1,10 @@
 """The top k logits, and a softmax over them."""
 
+import torch
 from torch import Tensor, nn
 
 from smartmoe.gates.base_gate import BaseGate
+from smartmoe.gates.losses import Loss
 from smartmoe.gates.utils import check_top_k
 
 
@@ -17,5 +19,11 @@ class NaiveGate(BaseGate):
     def forward(self, inp: Tensor, return_all_scores: bool = False) -> tuple[Tensor, ...]:
         logits = self.gate(inp)
         best, ids = logits.topk(self.top_k, sorted=False)
-        self.set_loss(logits.new_zeros(1).requires_grad_())
+        self._set_zero_loss(logits)
         return (ids, best.softmax(-1), logits) if return_all_scores else (ids, best.softmax(-1))
+
+    @torch._disable_dynamo
+    def _set_zero_loss(self, like: Tensor) -> None:
+        """Decoding would feel the cost of adding one more zero to the sum for each token."""
+        if type(self) is not NaiveGate or self.training or torch.is_grad_enabled() or not self._losses.has_fresh_sum:
+            self._losses.replace(Loss(like.new_zeros(1).requires_grad_()))

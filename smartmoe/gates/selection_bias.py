@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer
 
 from smartmoe.groups import GroupRef
+from smartmoe.trace.unobserved import unobserved
 
 ON_FIRST_USE: list[Callable[[], None]] = []  # where the hooks on optimizers and loss scalers attach
 
@@ -27,8 +28,11 @@ class PendingLoad:
         self.load: Tensor | None = None
         watch_optimizers()
 
+    @unobserved()
     def add(self, load: Tensor, *_: object) -> None:
-        self.load = load.long() if self.load is None else self.load.to(load.device) + load.long()
+        """`load [E + 1]` ends with its own sum."""
+        slots = load[:-1].long()
+        self.load = slots if self.load is None else self.load.to(slots.device) + slots
         WAITING[self] = _job()
 
     @torch.no_grad()

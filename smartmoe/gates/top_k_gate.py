@@ -96,9 +96,9 @@ class TopKGate(BaseGate):
             self._pending = PendingLoad(self, self._batch)
         if not any(weight.requires_grad for weight in self.parameters()):  # backward may or may not come this way
             if awaits_backward() and not recomputing():
-                self._pending.add(load[:-1])
+                self._pending.add(load)
         elif scores.requires_grad:  # backward passes through the scores once, however often checkpointing computes them
-            scores.register_hook(partial(self._pending.add, load[:-1]))
+            scores.register_hook(partial(self._pending.add, load))
 
     def _total(self, losses: list[Loss]) -> Tensor:
         """The loads are summed over the ranks only now, which keeps that wait out of the forward pass."""

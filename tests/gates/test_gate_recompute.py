@@ -10,7 +10,7 @@ import torch.distributed as dist
 from every_gate import GATES, build_gate, build_layer, tokens
 from ranks import on_ranks
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import smartmoe
 
@@ -82,6 +82,26 @@ def test_every_gate_on_two_ranks():
 @pytest.mark.parametrize("name", ["naive", "noisy", "deepseek"])
 def test_programs(name, program):
     assert_unchanged(name, program, [*WRAPS.values(), *NESTED], 1)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_selective_checkpointing_meets_the_same_operators_again(frozen):
+    """What it saved is handed out by counting, so an operator that only one run has would shift the results."""
+    kept = [torch.ops.aten.view.default, torch.ops.aten.add.Tensor, torch.ops.aten.slice.Tensor]
+    selective = partial(PLAIN, context_fn=partial(create_selective_checkpoint_contexts, kept))
+
+    def gradient(wrap):
+        torch.manual_seed(0)
+        gate, x = build_gate("deepseek").double().requires_grad_(not frozen), tokens(6, 0).requires_grad_()
+
+        def block(x):
+            for _ in range(3):
+                x = (x.view(6, 4, 2) + gate(x)[1][:, None]).view(6, 8)[:, :8].sin()
+            return x
+
+        return torch.autograd.grad(wrap(block, x).sum() + gate.get_loss(), x)
+
+    assert_close(gradient(selective), gradient(lambda block, x: block(x)))
 
 
 def test_two_backward_passes():

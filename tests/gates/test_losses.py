@@ -108,6 +108,14 @@ def test_a_loss_that_comes_too_late_for_backward_is_refused():
         gate.get_loss().backward()
 
 
+def test_a_naive_gate_has_a_loss_after_each_call_in_inference():
+    gate, optimizer = build_gate("naive").eval(), torch.optim.SGD(nn.Linear(1, 1).parameters())
+    with torch.no_grad():
+        for between in gate.get_loss, optimizer.step, lambda: None:
+            gate(torch.randn(2, 8)), between(), gate(torch.randn(2, 8))
+            assert gate.get_loss().tolist() == [0]
+
+
 class Doubled(GShardGate):
     def forward(self, x):
         routing = super().forward(x)
