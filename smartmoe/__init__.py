@@ -17,6 +17,7 @@ from smartmoe.parallel.clipping import clip_grad_norm_
 from smartmoe.parallel.fsdp import shard_experts
 from smartmoe.parallel.rebalancing import rebalance
 from smartmoe.parallel.scaling import GradScaler
+from smartmoe.parallel.state.share import local_state_dicts
 from smartmoe.routed import RoutedExperts
 from smartmoe.transformer import FMoETransformerMLP
 
@@ -48,6 +49,7 @@ __all__ = [
     "follow_attention_mask",
     "gates",
     "load_statistics",
+    "local_state_dicts",
     "rebalance",
     "serving",
     "shard_experts",

@@ -16,6 +16,7 @@ from smartmoe.parallel.experts import copy_from_first_rank, layers_with_experts,
 from smartmoe.parallel.groups import duplicate, ranks_of, replicas, slice_group_of
 from smartmoe.parallel.reducer import Averaging, Reducer
 from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.state.model import under_grouped_wrapper
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts
 
@@ -45,6 +46,7 @@ class DistributedGroupedDataParallel(nn.Module):
         for layer in self._spread:
             self._reducer.listen_to(layer)
             set_model(layer, module)
+            under_grouped_wrapper(layer)
         require_untied(module)
         for _, layer in layers_with_experts(module):
             if slice_group_of(layer):

@@ -50,3 +50,7 @@ def _named(name: Any) -> GroupRef:
 def rank_and_size() -> tuple[int, int]:
     """In the default group; a process without one is rank 0 of 1."""
     return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+
+
+def is_first_rank() -> bool:
+    return rank_and_size()[0] == 0

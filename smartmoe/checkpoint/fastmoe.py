@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from smartmoe.checkpoint.layout import Layout, Place, box, plain
+from smartmoe.parallel.state.mark import LAYER_KEY
 from smartmoe.routed import RoutedExperts
 from smartmoe.transport.together import together
 
@@ -31,7 +32,7 @@ def load_fastmoe_checkpoint(paths: Paths, model: nn.Module, key: str | None = No
                 for offsets, view in Place(name).pieces(tensor):
                     whole = _stored(files, layout, name, tensor)
                     copies.append(partial(view.copy_, box(whole, offsets, view.shape)))
-        known = {plain(name) for name in layout.entries}
+        known = {plain(name) for name in layout.entries} | {note for note in layout.notes if note.endswith(LAYER_KEY)}
         if left := [name for name in files.state(0) if name not in known and layout.split(name)[1] is None]:
             raise ValueError(f"{files.path(0)!r} has {len(left)} entries that the model lacks: {left[:3]}")
     layout.fill(copies)
@@ -107,7 +108,7 @@ class _Files:
             fits = count == 1 if self.path(0) == self.path(1) else not os.path.exists(self.path(count))
         else:
             fits = len(self.paths) == count
-        if not fits:
+        if not fits and count > 1:  # under DDP every rank's file is whole
             raise ValueError(
                 f"{total} experts at {each} a file need exactly {count} files, but {self.paths!r} is not that"
             )

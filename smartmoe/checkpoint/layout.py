@@ -15,6 +15,8 @@ from smartmoe.groups import rank_and_size
 from smartmoe.parallel import rows
 from smartmoe.parallel.experts import layers_with_experts
 from smartmoe.parallel.groups import ranks_of
+from smartmoe.parallel.state.mark import LAYER_KEY, OPTIMIZER_KEY
+from smartmoe.parallel.state.share import local_state_dicts
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_sharded, local
 
@@ -85,9 +87,12 @@ class Layout:
     def __init__(self, model: nn.Module) -> None:
         self.model = unwrapped(model)
         self.layers = {plain(prefix): layer for prefix, layer in layers_with_experts(self.model)}
-        self.state = self.model.state_dict()
-        placements = {prefix.removesuffix("experts.") + "placement" for prefix in self.layers}
-        self.entries = {name: value for name, value in self.state.items() if plain(name) not in placements}
+        with local_state_dicts():
+            self.state = self.model.state_dict()
+        self.notes = {
+            prefix.removesuffix("experts.") + key for prefix in self.layers for key in ("placement", LAYER_KEY)
+        }
+        self.entries = {name: value for name, value in self.state.items() if plain(name) not in self.notes}
         if meta := [name for name, value in self.entries.items() if isinstance(value, Tensor) and value.is_meta]:
             raise ValueError(f"{meta[0]} is on the meta device: call model.to_empty(device=...) first")
 
@@ -131,6 +136,14 @@ class Layout:
         for copy in copies:
             copy()
         self.model.load_state_dict(self.state)  # for modules whose state is not simply their tensors
+
+
+def local_state(optimizer: Optimizer) -> dict[str, Any]:
+    """Its `state_dict` with this rank's experts, and without the marks that say so."""
+    with local_state_dicts():
+        saved = optimizer.state_dict()
+    unmarked = {index: {k: v for k, v in each.items() if k != OPTIMIZER_KEY} for index, each in saved["state"].items()}
+    return saved | {"state": unmarked}
 
 
 def unwrapped(model: nn.Module) -> nn.Module:

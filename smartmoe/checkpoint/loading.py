@@ -12,7 +12,17 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from smartmoe.checkpoint.layout import VARIANTS, Layout, Optimizers, Place, listed, plain, share_mark, variant_key
+from smartmoe.checkpoint.layout import (
+    VARIANTS,
+    Layout,
+    Optimizers,
+    Place,
+    listed,
+    local_state,
+    plain,
+    share_mark,
+    variant_key,
+)
 from smartmoe.checkpoint.storage import Reader
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel.groups import gathered
@@ -72,7 +82,7 @@ class _Load:
         return {place.key for place in places.values()}
 
     def optimizer_state(self, number: int, optimizer: Optimizer) -> dict[str, Any]:
-        now, settings = optimizer.state_dict(), self._value(f"optimizer{number}")
+        now, settings = local_state(optimizer), self._value(f"optimizer{number}")
         if len(groups := now["param_groups"]) != len(settings):
             raise ValueError(f"the optimizer has {len(groups)} parameter groups, but the saved one had {len(settings)}")
         self._check_outline(number, optimizer)

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 
 from smartmoe.checkpoint import folder, storage
-from smartmoe.checkpoint.layout import VARIANTS, Layout, Optimizers, Place, listed, variant_key
-from smartmoe.groups import rank_and_size
+from smartmoe.checkpoint.layout import VARIANTS, Layout, Optimizers, Place, listed, local_state, variant_key
+from smartmoe.groups import is_first_rank, rank_and_size
 from smartmoe.parallel.groups import gathered
 from smartmoe.parallel.rows import dequantised
 from smartmoe.parallel.waiting import roll_call
@@ -30,7 +30,7 @@ def save_checkpoint(path: str | os.PathLike, model: nn.Module, optimizer: Optimi
     `extra` is rank 0's further state, such as the step and a scheduler's `state_dict()`: tensors and plain values.
     """
     roll_call("save_checkpoint", "Each rank writes its own part, so do not put it under `if rank == 0`.")
-    first = rank_and_size()[0] == 0
+    first = is_first_rank()
     save = Path(path, gathered(folder.new_save_name())[0])
     with together(None):
         layout = Layout(model)
@@ -56,7 +56,7 @@ def _contents(layout: Layout, optimizers: Optimizers) -> Iterator[tuple[Place, A
     for name, value in layout.entries.items():
         yield layout.place(name, value), value
     for number, optimizer in enumerate(listed(optimizers)):
-        saved = optimizer.state_dict()
+        saved = local_state(optimizer)
         settings = [{k: v for k, v in g.items() if k not in ("params", "param_names")} for g in saved["param_groups"]]
         yield Place(f"optimizer{number}"), settings
         for index, (_, place) in enumerate(layout.parameters(optimizer)):

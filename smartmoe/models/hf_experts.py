@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from smartmoe.experts.activations import Pure
 from smartmoe.models.files import Stored, some
 from smartmoe.models.stacks import ModelExperts, fill_experts, plain_activation
-from smartmoe.planner.placement import Placement
 
 LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed")  # set by transformers' `use_experts_implementation`
 
@@ -29,12 +28,10 @@ class TransformersExperts(ModelExperts):
         return {f"{name}.{theirs}": self.turn(ours, state[f"experts.{ours}"]) for ours, theirs in self.names.items()}
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Also take this rank's share of transformers' own stacks, such as those that its `Trainer` resumes from."""
-        experts = self.placement.num_experts
-        mine = list(Placement.contiguous(experts, self.world_size).experts_of(self.rank))
+        """Also take transformers' own stacks, such as those that its `Trainer` resumes from."""
         for ours, theirs in self.names.items():
-            if len(state_dict.get(prefix + theirs, ())) == experts:
-                state_dict[f"{prefix}experts.{ours}"] = self.turn(ours, state_dict.pop(prefix + theirs)[mine])
+            if len(state_dict.get(prefix + theirs, ())) == self.placement.num_experts:
+                state_dict[f"{prefix}experts.{ours}"] = self.turn(ours, state_dict.pop(prefix + theirs))
         super()._load_from_state_dict(state_dict, prefix, *args)
 
     def turn(self, ours: str, tensor: Tensor) -> Tensor:

@@ -13,15 +13,16 @@ from transformers import PreTrainedConfig, PreTrainedModel
 from transformers.utils import logging
 
 from smartmoe.dispatch.settings import Settings
-from smartmoe.groups import backend_of
+from smartmoe.groups import backend_of, is_first_rank
 from smartmoe.launch import launched
 from smartmoe.layers.padding import follow_attention_mask
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.mlps import MLPParts
 from smartmoe.models.opening import open_model
-from smartmoe.models.ranks import is_first_rank
 from smartmoe.models.upcycle import Recipe, share_routers
+from smartmoe.parallel.experts import spread_layers
+from smartmoe.parallel.state.share import serve
 from smartmoe.routed import routed_layers
 from smartmoe.transport.together import together
 
@@ -56,7 +57,7 @@ def replace_mlps(
             site.install(model, {**site.replaced()}, site.mlp.like.device, **layer)
     share_routers(model)
     follow_attention_masks(model)
-    return model
+    return served(model)
 
 
 def from_pretrained(
@@ -104,7 +105,14 @@ def from_pretrained(
     if recipe:
         share_routers(opened.model)
     follow_attention_masks(opened.model)
-    return opened.model
+    return served(opened.model)
+
+
+def served(model: M) -> M:
+    """Let the first rank read the others' experts, so that it can call `save_pretrained` alone."""
+    for layer in spread_layers(model):
+        serve(layer)
+    return model
 
 
 def follow_attention_masks(model: nn.Module) -> None:

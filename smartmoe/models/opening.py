@@ -24,11 +24,11 @@ from transformers.core_model_loading import (
 )
 from transformers.utils import logging
 
+from smartmoe.groups import is_first_rank
 from smartmoe.models.files import Checkpoint, Lazy, Stored, check_shape, reading, some
 from smartmoe.models.hf_experts import expert_sites
 from smartmoe.models.megatron_gpt import MegatronGPT, MegatronGPTConfig
 from smartmoe.models.mlps import MLPParts, find_mlps
-from smartmoe.models.ranks import is_first_rank
 from smartmoe.models.split import SplitSite
 from smartmoe.models.stacks import Site, join
 from smartmoe.models.upcycle import Recipe

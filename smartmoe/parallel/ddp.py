@@ -26,6 +26,7 @@ from smartmoe.parallel.experts import (
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered, ranks_of, replicas, slice_group_of
 from smartmoe.parallel.reducer import Averaging, Reducer
 from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.state.model import under_ddp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts, Run
 
@@ -128,6 +129,8 @@ def _take_over_experts(ddp: DistributedDataParallel, model: nn.Module, layers: l
         raise ValueError("DDP has nothing to do if only experts train: use smartmoe.DistributedGroupedDataParallel")
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     ddp.parameters_to_ignore.update(name for name, tensor in named if tensor in theirs)
+    for layer in layers:
+        under_ddp(layer)
     ddp.register_forward_pre_hook(_before_forward)
     ddp.register_forward_hook(_after_forward)
     _HELPERS[ddp] = _helpers(ddp, model)

@@ -17,6 +17,7 @@ from smartmoe.groups import backend_of
 from smartmoe.parallel.experts import layers_with_experts, model_of, spread_layers, with_other_experts
 from smartmoe.parallel.groups import DATA_PARALLEL, alone, gathered, ranks_of, replicas, slice_group_of
 from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.state.model import under_fsdp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts, Run
 from smartmoe.sharded import is_fsdp_unit, is_sharded, local
@@ -56,6 +57,9 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh | None = None, **options: A
         defaults: dict[str, Any] = {"shard_placement_fn": partial(_even_split, shards=layer_mesh.size(-1))}
         # In a list, since FSDP2 refuses a bare ModuleList for having no forward; `gather_experts` gives it one.
         fully_shard([experts], mesh=layer_mesh, **defaults | options)
+    for layer in spread_layers(model):
+        if layer.experts in meshes:
+            under_fsdp(layer, meshes[layer.experts])
     return model
 
 

@@ -20,7 +20,10 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from smartmoe.gates import selection_bias
-from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, state, tensor_parallel
+from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, tensor_parallel
+from smartmoe.parallel.state import dtensors, share
+from smartmoe.parallel.state import model as model_state
+from smartmoe.parallel.state import optimizer as optimizer_state
 from smartmoe.routed import HOOKS, RoutedExperts, Run
 
 
@@ -58,6 +61,7 @@ def _try_unscaling() -> None:
 
 
 CLIPPING = "torch.nn.utils:clip_grad_norm_", "torch.nn.utils:get_total_norm"
+OPTIMIZER_STATE = "torch.optim:Optimizer.state_dict", "torch.optim:Optimizer.load_state_dict"
 
 TRAINING_PATCHES = (
     # The norm would lack the other ranks' experts, so each rank would scale the dense gradients differently.
@@ -87,6 +91,21 @@ TRAINING_PATCHES = (
         "bfloat16, which needs no loss scaling",
         _try_unscaling,
     ),
+    # An optimizer's `state_dict` would hold one rank's experts. Hooks correct that, but each optimizer needs its own.
+    Patch(
+        "torch.optim:Optimizer.add_param_group",
+        ("self", "param_group"),
+        optimizer_state.after_new_parameters,
+        OPTIMIZER_STATE,
+        "an earlier version of torch",
+    ),
+    Patch(
+        "torch.optim:Optimizer.__setstate__",
+        ("self", "state"),
+        optimizer_state.after_new_parameters,
+        OPTIMIZER_STATE,
+        "an earlier version of torch",
+    ),
     # A rank that has joined no longer runs its experts, so the others would wait for it until the timeout.
     Patch(
         "torch.distributed.algorithms.join:Join.__init__",
@@ -101,7 +120,7 @@ TRAINING_PATCHES = (
 DISTRIBUTED_CHECKPOINT = Patch(
     "torch.distributed.checkpoint:DefaultSavePlanner.create_global_plan",
     ("self", "all_plans"),
-    state.refuse_lost_experts,
+    model_state.refuse_lost_experts,
     ("torch.distributed.checkpoint:save", "torch.distributed.checkpoint:async_save"),
     "smartmoe.save_checkpoint",
 )
@@ -124,6 +143,15 @@ PIPELINE_STAGE = Patch(
     "a schedule that does not split backward, such as ScheduleInterleaved1F1B",
 )
 
+# `broadcast_from_rank0=True` would cut a stack of all the experts as if it were this rank's share of them.
+BROADCAST_STATE = Patch(
+    "torch.distributed._state_dict_utils:_distribute_tensors",
+    ("local_state_dict", "keys"),
+    dtensors.distribute_tensors,
+    ("torch.distributed.checkpoint.state_dict:set_model_state_dict",),
+    "the model's own load_state_dict",
+)
+
 
 def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
@@ -137,9 +165,10 @@ def attach() -> None:
         fsdp.gather_experts,
         tensor_parallel.average_over_slices,
     ]
-    HOOKS.saved += [_on_save, sharing.note_saved, state.mark_share]
-    HOOKS.loading += [state.check_share, sharing.note_loading]
+    HOOKS.saved += [_on_save, sharing.note_saved, model_state.after_saving]
+    HOOKS.loading += [model_state.before_loading, sharing.note_loading]
     selection_bias.ON_FIRST_USE.append(_watch_steps)
+    model_state.ON_FSDP.append(partial(install, BROADCAST_STATE))
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
 
@@ -147,6 +176,7 @@ def attach() -> None:
 def _on_new_layer(layer: RoutedExperts) -> None:
     if layer.world_size > 1:
         experts.register_spread(layer)
+        share.track(layer)
         sharing.origin_of(layer)  # before anyone copies the layer
         _adapt_training_tools()
 

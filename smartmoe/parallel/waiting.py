@@ -11,6 +11,10 @@ from smartmoe.groups import timeout_of
 SPEAK_UP_SECONDS = 5
 
 
+def speak_up(news: str) -> None:
+    print(f"smartmoe: {news} Still waiting.", file=sys.stderr, flush=True)
+
+
 def wait_until(ready: Callable[[], object], seconds: float, news: Callable[[], str] | None = None) -> bool:
     """Return whether `ready()` came true within `seconds`. The `news` is printed once the wait has grown long."""
     start = time.monotonic()
@@ -18,8 +22,8 @@ def wait_until(ready: Callable[[], object], seconds: float, news: Callable[[], s
         waited = time.monotonic() - start
         if waited > seconds:
             return False
-        if news and waited > SPEAK_UP_SECONDS:
-            print(f"smartmoe: {news()} Still waiting.", file=sys.stderr, flush=True)
+        if news and waited > SPEAK_UP_SECONDS and (text := news()):
+            speak_up(text)
             news = None
         time.sleep(min(0.05, 1e-4 + waited / 10))
     return True

@@ -1,12 +1,9 @@
 """Dense models that `replace_mlps` turned into MoEs."""
 
 import copy
-import io
 import json
 import pickle
-from contextlib import redirect_stderr
 from functools import partial
-from unittest.mock import patch
 
 import pytest
 import torch
@@ -91,23 +88,6 @@ def upcycle_parts(family, paths, folder):
 )
 def test_a_model_whose_parts_were_upcycled_generates_and_saves_all_experts(family, paths, tmp_path):
     on_ranks(2, upcycle_parts, family, paths, tmp_path)
-
-
-def save_alone(folder):
-    model, message = smartmoe.replace_mlps(tiny("gpt2"), 3), None
-    impatient = patch.multiple("smartmoe.models.ranks", SPEAK_UP_SECONDS=0, GIVE_UP_SECONDS=0.2)
-    if dist.get_rank() == 0:
-        with impatient, redirect_stderr(io.StringIO()) as err:
-            message = error_of(model.save_pretrained, folder)
-        assert "All ranks must call" in message and "All ranks must call" in err.getvalue()
-        assert not any(folder.iterdir())
-    dist.barrier()
-    model.save_pretrained(folder)
-    assert_same_outputs(smartmoe.from_pretrained(folder), model, 0)
-
-
-def test_saving_on_the_first_rank_alone_is_an_error_and_can_be_put_right(tmp_path):
-    on_ranks(2, save_alone, tmp_path)
 
 
 def save_what_cannot_be_described(folder):

@@ -75,7 +75,7 @@ def permuted(kind, seed):
     order, model = [3, 0, 2, 1], Model(expert_group(), kind, seed=seed)
     mine, state = order[2 * dist.get_rank() :][:2], Model(None, kind, seed=seed).state_dict()
     moved = {f"blocks.{block}.moe.placement": torch.tensor(order) for block in range(2)}
-    for name in model.state_dict().keys() - moved.keys():
+    for name in dict(model.named_parameters()):
         head, under_experts, rest = name.partition(".experts.")
         if under_experts and kind == "modules":
             moved[name] = state[f"{head}.experts.{mine[int(rest[0])]}{rest[1:]}"]

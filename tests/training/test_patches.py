@@ -61,7 +61,9 @@ def changed_torch(folder):
     tools = {
         "clip_grad_norm_": lambda module: clip_grad_norm_(module.parameters(), 1),
         "GradScaler.unscale_": lambda module: scaler.unscale_(torch.optim.SGD(module.parameters(), 1)),
-        "checkpoint.save": lambda module: dcp.save(module.state_dict(), checkpoint_id=folder),
+        "checkpoint.save": smartmoe.local_state_dicts()(
+            lambda module: dcp.save(module.state_dict(), checkpoint_id=folder)
+        ),
     }
     for name, use in tools.items():
         with pytest.raises(RuntimeError, match=f"{name} cannot be used with experts on several ranks"):

@@ -180,8 +180,10 @@ def test_zero_redundancy_optimizer_takes_dense_weights_only():
 def lossy_saves(folder):
     for wrapper, kind in zip(WRAPPERS, ("modules", "fused", "stacked")):
         model = wrap(Model(expert_group(), kind), wrapper)
-        weights, moments = get_state_dict(model, torch.optim.Adam(model.parameters()))
-        for state in model.state_dict(), {"model": weights}, {"optimizer": moments}:
+        with smartmoe.local_state_dicts():
+            weights, moments = get_state_dict(model, optimizer := torch.optim.Adam(model.parameters()))
+            states = model.state_dict(), {"model": weights}, {"optimizer": moments}, optimizer.state_dict()
+        for state in states:
             with pytest.raises(dcp.CheckpointException, match=r"Use smartmoe\.save_checkpoint"):
                 dcp.save(state, checkpoint_id=folder / "lost")
     with pytest.raises(dcp.CheckpointException, match=r"Use smartmoe\.save_checkpoint"):
@@ -203,10 +205,10 @@ def one_file_for_all():
     if dist.get_rank() == 0:
         model.load_state_dict(state)
     else:
-        with pytest.raises(ValueError, match="rank 0's blocks.0.moe.experts, which would replace rank 1's"):
+        with pytest.raises(ValueError, match="blocks.0.moe.experts holds only the experts of rank 0 .* rank 1 of 2"):
             model.load_state_dict(state)
     assert_same_weights(model, Model())
-    model.load_state_dict(dict(state))
+    model.load_state_dict({key: value for key, value in state.items() if not key.endswith(".rank")})
 
 
 def test_rank_0s_state_dict_does_not_replace_other_ranks_experts():

@@ -13,8 +13,8 @@ import torch
 import torch.distributed as dist
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from smartmoe.groups import is_first_rank
 from smartmoe.models.files import reading
-from smartmoe.models.ranks import is_first_rank
 
 T = TypeVar("T")
 HEARTBEAT_SECONDS = 0.5

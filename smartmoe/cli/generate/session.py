@@ -13,10 +13,10 @@ from transformers import PreTrainedModel
 
 from smartmoe.cli.generate.completion import Completer, Completion, Request, Sampling
 from smartmoe.cli.generate.prompts import Encoder, from_first_rank, read_prompts, typed_prompts
+from smartmoe.groups import is_first_rank
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.loading import from_pretrained
 from smartmoe.models.opening import class_for
-from smartmoe.models.ranks import is_first_rank
 from smartmoe.models.tokenizer import check_size, load_tokenizer
 from smartmoe.text import printable
 from smartmoe.transport.together import together

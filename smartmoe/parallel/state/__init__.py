@@ -1,0 +1,9 @@
+"""What `state_dict()` of a model with spread experts, and of its optimizer, contains. Each wrapper keeps its contract.
+
+    DDP                    the state of the same model in one process, which any rank may read alone     whole.py
+    FSDP2                  DTensors of all the experts                                                   dtensors.py
+    grouped wrapper, none  this rank's share, with a mark that says whose it is                          mark.py
+
+`model.py` and `optimizer.py` are the hooks that apply these, and that take a rank's share of a whole state. `share.py`
+keeps track of what this rank holds, and `server.py` hands that to the ranks that ask.
+"""

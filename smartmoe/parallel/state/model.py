@@ -1,0 +1,189 @@
+"""The hooks by which a model's `state_dict` keeps its wrapper's contract, and by which it loads any of them."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+from smartmoe.parallel.experts import live_spread_layers
+from smartmoe.parallel.rows import by_expert
+from smartmoe.parallel.state import dtensors
+from smartmoe.parallel.state.mark import LAYER_KEY, OPTIMIZER_KEY, Mark, Saving, check_mark, check_owner, saving_of
+from smartmoe.parallel.state.share import Contract, LayerShare, serve, share_of
+from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, parts_of
+from smartmoe.routed import RoutedExperts
+
+ON_FSDP: list[Callable[[], None]] = []  # for patches that are slow to import, and needed only there
+
+
+def under_ddp(layer: RoutedExperts) -> None:
+    """All ranks of the layer's group call it. The contract outlasts the wrapper."""
+    serve(layer)
+    _adopt(layer, Contract.WHOLE)
+
+
+def under_fsdp(layer: RoutedExperts, replicas: DeviceMesh) -> None:
+    """All ranks of the layer's group call it, with the mesh that its experts are sharded over."""
+    if layer.group is not None:
+        for hook in ON_FSDP:
+            hook()
+        share = share_of(layer)
+        share.mesh = dtensors.joint_mesh(layer.group, replicas)
+        names = () if is_list(share) else layer.experts.named_parameters()
+        whole = share.mesh is not None and all(by_expert(p, len(share.ids()), name) for name, p in names)
+        _adopt(layer, Contract.DTENSORS if whole else Contract.SHARE)
+
+
+def under_grouped_wrapper(layer: RoutedExperts) -> None:
+    _adopt(layer, Contract.SHARE)
+
+
+def _adopt(layer: RoutedExperts, contract: Contract) -> None:
+    share = share_of(layer)
+    share.wrapper = contract
+    if is_list(share):
+        vars(layer)["_fqn_modifiers"] = partial(_refuse_local_names, share)
+
+
+def _refuse_local_names(share: LayerShare) -> dict[str, str]:
+    """Called by the functions of `torch.distributed.checkpoint.state_dict`, which look each key up in the model."""
+    if share.contract is not Contract.SHARE:
+        raise ValueError(
+            "get_state_dict and set_state_dict cannot name module experts that other ranks hold. Use the state_dict() "
+            "and load_state_dict() of the model and the optimizer themselves, or smartmoe.save_checkpoint."
+        )
+    return {}
+
+
+def is_list(share: LayerShare) -> bool:
+    return isinstance(share.experts, nn.ModuleList)
+
+
+def renumbered(name: str, numbers: Any) -> str:
+    """The name of a module expert's tensor, with `numbers[number]` in the place of its number."""
+    number, rest = name.split(".", 1)
+    return f"{numbers[int(number)]}.{rest}"
+
+
+def after_saving(layer: RoutedExperts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    if layer.world_size == 1 or layer.experts is None or (share := share_of(layer)).rank is None:
+        return
+    head = f"{prefix}experts."
+    mine = {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
+    keeps_parameters = any(isinstance(state[key], nn.Parameter) for key in state if key.startswith(prefix))
+    if share.contract is Contract.SHARE or keeps_parameters:
+        earlier = next(filter(None, map(saving_of, state.values())), None)
+        saving = earlier or Saving(layer.group if torch.distributed.is_initialized() else None, "model", share.steps)
+        state[prefix + LAYER_KEY] = Mark.of(share.rank, layer.world_size, saving)
+        return
+    state.pop(f"{prefix}placement", None)
+    if share.contract is Contract.WHOLE:
+        assert share.readers is not None
+        share.readers.begin()
+    if not is_list(share):
+        state.update({head + name: _whole_stack(share, name, value) for name, value in mine.items()})
+        return
+    modules = list(layer._modules)
+    later = tuple(f"{prefix}{name}." for name in modules[modules.index("experts") + 1 :])
+    following = {key: state.pop(key) for key in list(state) if key.startswith(later)}
+    for name in mine:
+        del state[head + name]
+    state.update({head + name: value for name, value in _whole_list(share, mine).items()} | following)
+
+
+def _whole_stack(share: LayerShare, name: str, value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    stacked = by_expert(value, len(share.ids()), name)
+    if share.contract is Contract.DTENSORS:
+        return dtensors.as_whole(share, value) if stacked else value
+    return WholeTensor.of((Stack if stacked else Common)(share, name, value), value.device)
+
+
+def _whole_list(share: LayerShare, mine: dict[str, Any]) -> dict[str, Any]:
+    """Under FSDP2 each rank lists its own module experts, as each pipeline stage lists its own layers."""
+    entries = {renumbered(name, share.ids()): value for name, value in mine.items()}
+    if share.contract is Contract.WHOLE:
+        assert share.readers is not None
+        device = next((v.device for v in mine.values() if isinstance(v, Tensor)), torch.device("cpu"))
+        for peer, outline in share.readers.outline(share).items():
+            for name, like in outline.items():
+                value = WholeTensor.of(Remote(share, name, like, peer), device) if isinstance(like, Tensor) else like
+                entries[renumbered(name, share.placement().experts_of(peer))] = value
+    return dict(sorted(entries.items(), key=lambda item: int(item[0].split(".")[0])))
+
+
+def before_loading(layer: RoutedExperts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
+    """Leave only this rank's share in `state`. The experts stay where they are, unless a share says otherwise."""
+    head, mark = f"{prefix}experts.", state.pop(prefix + LAYER_KEY, None)
+    given = {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
+    if not given or layer.experts is None:
+        return
+    share = share_of(layer) if layer.world_size > 1 else None
+    owner, what = (share.rank or 0 if share else 0, layer.world_size), f"this state_dict's {head[:-1]}"
+    if mark is not None:
+        check_mark(mark, owner, what, prefix + LAYER_KEY)
+    elif "expert_rank" in metadata:  # where the first release put the mark
+        check_owner(tuple(metadata["expert_rank"]), owner, what)
+    if share is None:
+        return
+    if mark is None and "expert_rank" not in metadata and f"{prefix}placement" not in state:
+        mine = _share_of_list(share, given) if is_list(share) else _share_of_stacks(share, given)
+        if mine is not None:
+            for name in given:
+                del state[head + name]
+            state.update({head + name: value for name, value in mine.items()})
+            state[f"{prefix}placement"] = torch.tensor(layer.placement.order, device="cpu")
+    share.note_load(replaces=metadata.get("assign_to_params_buffers", False))
+    share.count_edits_from_now(layer.experts.parameters())
+
+
+def _share_of_stacks(share: LayerShare, given: dict[str, Any]) -> dict[str, Any] | None:
+    """None if `given` is a share already."""
+    held, experts, count = share.values(), share.placement().num_experts, len(share.ids())
+    stacks = [name for name in given if by_expert(held.get(name), count, name)]
+    whole = [name for name in stacks if by_expert(given[name], experts)]
+    if stacks and not whole:
+        return None
+    common = {name: parts.mine for name, value in given.items() if isinstance(parts := parts_of(value), Common)}
+    return given | common | {name: dtensors.as_share(share, given[name], held[name]) for name in whole}
+
+
+def _share_of_list(share: LayerShare, given: dict[str, Any]) -> dict[str, Any] | None:
+    """None if `given` is a share already."""
+    ids, numbers = share.ids(), {name: name.split(".")[0] for name in given}
+    known = {name: int(n) for name, n in numbers.items() if n.isdigit() and int(n) < share.placement().num_experts}
+    by_id = share.wrapper is Contract.DTENSORS and set(known.values()) <= set(ids)
+    if not by_id and max(known.values(), default=0) < len(ids):
+        return None
+    local = {expert: index for index, expert in enumerate(ids)}
+    mine = {renumbered(name, local): given[name] for name, expert in known.items() if expert in local}
+    held = share.values()
+    mine = {name: dtensors.placed_like(held.get(name), value) for name, value in mine.items()}
+    return mine | {name: value for name, value in given.items() if name not in known}
+
+
+def refuse_lost_experts(create_global_plan: Callable[..., Any], planner: Any, all_plans: list[Any]) -> Any:
+    """Runs on the coordinator of `torch.distributed.checkpoint.save`, whose errors torch raises on all ranks.
+
+    Shares are recognised by name and shape, which outlast the copies that `async_save` and `get_state_dict` make.
+    """
+    items = (item for plan in all_plans for item in plan.items if item.tensor_data)
+    holders = Counter((item.index, item.tensor_data.size) for item in items)
+    repeated = {f".{index.fqn}": size for (index, size), count in holders.items() if count > 1}
+    marks = {key: key.removesuffix(LAYER_KEY) + "experts." for key in repeated if key.endswith(f".{LAYER_KEY}")}
+    lost = [key for key in repeated if key.startswith(tuple(marks.values())) or key.endswith(f".{OPTIMIZER_KEY}")]
+    layers = live_spread_layers()
+    if all(share_of(layer).wrapper is Contract.SHARE for layer in layers):  # the program may have left the marks out
+        experts = {(f".experts.{name}.", p.shape) for layer in layers for name, p in layer.experts.named_parameters()}
+        lost += [key for key, size in repeated.items() if any(size == s and n in f"{key}." for n, s in experts)]
+    if lost:
+        raise ValueError(
+            f"the ranks hold different experts under the key {lost[0][1:]!r}, and torch.distributed.checkpoint would "
+            "keep only one rank's. Use smartmoe.save_checkpoint(path, model, optimizer)."
+        )
+    return create_global_plan(planner, all_plans)
