@@ -1,4 +1,4 @@
-"""How uneven is a really trained router's load, and how much of that do shadows and re-placement remove?
+"""How uneven is a really trained router's load, and how much of that do shadowing and rebalancing remove?
 
 Records a Hugging Face MoE model's routing on real text, and gives it to the real planner for a described cluster.
 Placements are chosen on one half of the text and judged on the other. Loads are counted; nothing here is timed.
@@ -39,7 +39,7 @@ def record(name: str, passages: int) -> tuple[list[Tensor], int, int, int]:
 
 
 def loads(keys: Tensor, experts: int, ranks: int, tokens: int, costs: Costs) -> list[float]:
-    """The busiest rank's load over the mean: as it is, with shadows, re-placed, and with both."""
+    """The busiest rank's load over the mean: with no remedy, with shadowing, with moved experts, and with both."""
     nodes, plain = Nodes([rank // 8 for rank in range(ranks)]), Placement.contiguous(experts, ranks)
     past, future = keys[::2], keys[1::2]
 
@@ -65,7 +65,7 @@ def main() -> None:
     for ranks in args.ranks:
         costs = Costs(Link(2e-5, 5e10 if ranks > 8 else 3e11, 3e11), speed, row_bytes, expert_bytes)
         table = np.array([loads(keys, experts, ranks, args.tokens, costs) for keys in routing])
-        columns = zip(("before", "shadows", "re-placed", "both"), table.mean(0), table.max(0))
+        columns = zip(("no remedy", "shadowing", "moving", "both"), table.mean(0), table.max(0))
         print(f"{ranks} ranks:", ", ".join(f"{name} {mean:.2f} ({worst:.2f})" for name, mean, worst in columns))
 
 

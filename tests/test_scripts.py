@@ -42,3 +42,10 @@ def test_the_benchmarks_summary_has_the_ratios_of_its_races():
     for onednn, (_, *ratios) in zip((False, True), rows, strict=True):
         expected = [race["results"]["smartmoe"]["times as fast"] for race in races if race["onednn"] == onednn]
         assert list(map(float, ratios)) == pytest.approx(expected, abs=0.006)
+
+
+def test_every_profiling_script_imports():
+    """Most take minutes to run. This catches a name of the package's that has changed under one."""
+    names = ", ".join(path.stem for path in (ROOT / "profiling").glob("*.py"))
+    program = f"import sys; sys.path[:0] = 'profiling', 'tests'; import {names}"
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, check=True, timeout=90 * PATIENCE)

@@ -4,6 +4,10 @@ import argparse
 import os
 from datetime import timedelta
 
+from smartmoe.cli.doctor.examine import examine, show
+from smartmoe.cli.doctor.finding import Finding, Level
+from smartmoe.launch import launched
+
 HELP = "Check this installation. Under torchrun, also check every pair of ranks, the link and a layer."
 
 
@@ -15,10 +19,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from smartmoe.cli.doctor.examine import examine, show
-    from smartmoe.cli.doctor.finding import Finding, Level
-    from smartmoe.launch import launched
-
     if not 0 < args.timeout <= 86400:
         raise ValueError(f"--timeout must be between 1 and 86400 seconds, not {args.timeout}")
     try:
