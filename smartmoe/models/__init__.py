@@ -19,7 +19,6 @@ Using it
     saving.py         `save_pretrained`
     converting.py     `smartmoe convert`
     writer.py         writes the folder for both of those
-    ranks.py          the first rank's part in loading and saving
 """
 
 from smartmoe.models.generation import generate

@@ -23,7 +23,7 @@ from smartmoe.models.folders import CONFIG, FORMAT_VERSION, index_name, pointer_
 
 STAGING = ".saving-"
 
-plain_save: Any = PreTrainedModel.save_pretrained  # before `adopt_transformers` wraps it
+plain_save: Any = PreTrainedModel.save_pretrained  # before `adapt_transformers` wraps it
 
 
 class Writer:
