@@ -13,13 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
 from smartmoe.gates.recompute import Debt, Debts, awaits_backward, recomputation
 from smartmoe.trace.unobserved import unobserved
 
 MOST_ABANDONED = 8  # losses of calls whose output was dropped before any backward. Each keeps a forward's activations
+ON_FIRST_USE: list[Callable[[Callable[..., None]], object]] = []  # each is given the hook to run after optimizer steps
 
 
 @dataclass
@@ -35,7 +35,9 @@ class Steps:
 
 @cache
 def optimizer_steps() -> Steps:
-    register_optimizer_step_post_hook((steps := Steps()).count)
+    steps = Steps()
+    for register in ON_FIRST_USE:
+        register(steps.count)
     return steps
 
 

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from smartmoe.gates import selection_bias
+from smartmoe.gates import losses, selection_bias
 from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, tensor_parallel
 from smartmoe.parallel.state import dtensors, share
 from smartmoe.parallel.state import model as model_state
@@ -168,6 +168,7 @@ def attach() -> None:
     HOOKS.saved += [_on_save, sharing.note_saved, model_state.after_saving]
     HOOKS.loading += [model_state.before_loading, sharing.note_loading]
     selection_bias.ON_FIRST_USE.append(_watch_steps)
+    losses.ON_FIRST_USE.append(register_optimizer_step_post_hook)  # a loss from before a step is of the old weights
     model_state.ON_FSDP.append(partial(install, BROADCAST_STATE))
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
