@@ -46,7 +46,7 @@ class DistributedGroupedDataParallel(nn.Module):
         for layer in self._spread:
             self._reducer.listen_to(layer)
             set_model(layer, module)
-            under_grouped_wrapper(layer)
+        under_grouped_wrapper(self._spread, self.comms["dp"])
         require_untied(module)
         for _, layer in layers_with_experts(module):
             if slice_group_of(layer):

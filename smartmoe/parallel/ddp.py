@@ -129,8 +129,7 @@ def _take_over_experts(ddp: DistributedDataParallel, model: nn.Module, layers: l
         raise ValueError("DDP has nothing to do if only experts train: use smartmoe.DistributedGroupedDataParallel")
     named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     ddp.parameters_to_ignore.update(name for name, tensor in named if tensor in theirs)
-    for layer in layers:
-        under_ddp(layer)
+    under_ddp(layers, ddp.process_group)
     ddp.register_forward_pre_hook(_before_forward)
     ddp.register_forward_hook(_after_forward)
     _HELPERS[ddp] = _helpers(ddp, model)

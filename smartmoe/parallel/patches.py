@@ -143,6 +143,15 @@ PIPELINE_STAGE = Patch(
     "a schedule that does not split backward, such as ScheduleInterleaved1F1B",
 )
 
+# Under FSDP2, experts that have moved are in a `state_dict` as a copy, which a load would fill in vain.
+LOAD_IN_PLACE = Patch(
+    "torch.distributed.checkpoint:load",
+    ("state_dict",),
+    dtensors.load_through_copies,
+    ("torch.distributed.checkpoint:load",),
+    "smartmoe.load_checkpoint",
+)
+
 # `broadcast_from_rank0=True` would cut a stack of all the experts as if it were this rank's share of them.
 BROADCAST_STATE = Patch(
     "torch.distributed._state_dict_utils:_distribute_tensors",
@@ -169,7 +178,7 @@ def attach() -> None:
     HOOKS.loading += [model_state.before_loading, sharing.note_loading]
     selection_bias.ON_FIRST_USE.append(_watch_steps)
     losses.ON_FIRST_USE.append(register_optimizer_step_post_hook)  # a loss from before a step is of the old weights
-    model_state.ON_FSDP.append(partial(install, BROADCAST_STATE))
+    model_state.ON_FSDP += [partial(install, BROADCAST_STATE), partial(install, LOAD_IN_PLACE)]
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
 

@@ -308,6 +308,42 @@ def test_torch_distributed_checkpoint_saves_and_reshards_under_ddp_and_fsdp(tmp_
     on_ranks(loading[0], dcp_resume, tmp_path, loading[1])
 
 
+def loads_in_place(folder):
+    dcp.save(trained("fsdp")[0].state_dict(), checkpoint_id=folder)
+    for wrapper in "ddp", "fsdp":
+        for order in None, [3, 0, 1, 2]:
+            bare = trained(wrapper, steps=0, order=order, seed=1)[0]
+            dcp.load(bare.state_dict(), checkpoint_id=folder)
+            assert_same_weights(bare, alone()[0])
+
+
+def test_torch_distributed_checkpoint_fills_the_model_itself_wherever_its_experts_are(tmp_path):
+    on_ranks(2, loads_in_place, tmp_path)
+
+
+def loads_on_one_rank():
+    for wrapper in "ddp", "grouped":
+        model = Model(expert_group(), seed=1)
+        if dist.get_rank() == 0:
+            model.load_state_dict(Model().state_dict())
+        with pytest.raises(ValueError, match="only some ranks have loaded .* Load it on all ranks"):
+            wrap(model, wrapper)
+        model.load_state_dict(Model().state_dict())
+        assert_same_weights(wrap(model, wrapper), Model())
+
+    bare, _, optimizer = trained("ddp")
+    if dist.get_rank() == 0:
+        (single := Model(seed=1)).load_state_dict(bare.state_dict(), assign=True)
+        (single_optimizer := adam(single)).load_state_dict(optimizer.state_dict())
+        train(single, single_optimizer, [2], part=lambda tokens: tokens)
+        assert_same_weights(single, alone(steps=3)[0])
+    dist.barrier()
+
+
+def test_one_rank_alone_may_load_into_a_model_of_its_own_but_not_into_a_spread_one():
+    on_ranks(2, loads_on_one_rank)
+
+
 def full_state_dicts(replicas):
     group, (reference, _) = expert_group(replicas), alone()
     for wrapper in "ddp", "fsdp":

@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
+from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakIdKeyDictionary
 
 from smartmoe.parallel import rows
 from smartmoe.parallel.experts import spread_parameters
@@ -15,6 +17,8 @@ from smartmoe.parallel.state.share import LayerShare, share_of
 from smartmoe.parallel.state.whole import own_rows
 from smartmoe.parallel.waiting import roll_call
 from smartmoe.sharded import is_sharded, local, sharded_like
+
+_COPIES = WeakIdKeyDictionary()  # for each DTensor that had to be a copy: its layer's share, and the original
 
 
 def joint_mesh(group: dist.ProcessGroup, replicas: DeviceMesh) -> DeviceMesh | None:
@@ -47,13 +51,24 @@ def as_whole(share: LayerShare, stack: Any) -> Tensor:
         return whole if whole.device == stack.device else whole.to(stack.device)
     group = mesh.get_group(0)
     roll_call("state_dict", "Under FSDP2, experts that have moved or are shared unevenly need all ranks for it.", group)
-    stack = sharded_like(stack, rows.dequantised(local(stack)))
+    original, stack = stack, sharded_like(stack, rows.dequantised(local(stack)))
     mine = stack.full_tensor()
     padded = torch.cat([mine, mine.new_zeros(placement.sizes.max() - len(mine), *shape[1:])])
     dist.all_gather(parts := [torch.empty_like(padded) for _ in placement.sizes], padded, group)
     whole = mine.new_empty(shape)
     whole[placement.order.tolist()] = torch.cat([part[:size] for part, size in zip(parts, placement.sizes)])
-    return _spread(share, whole, stack)
+    _COPIES[copy := _spread(share, whole, stack)] = share, original
+    return copy
+
+
+@torch.no_grad()
+def load_through_copies(load: Callable[..., None], state_dict: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+    """Takes the place of `torch.distributed.checkpoint.load`, which programs expect to fill the model itself."""
+    copies = [value for value in tree_leaves(state_dict) if isinstance(value, Tensor) and value in _COPIES]
+    load(state_dict, *args, **kwargs)
+    for copy in copies:
+        share, stack = _COPIES[copy]
+        local(stack).copy_(local(as_share(share, copy, stack)))
 
 
 def _spread(share: LayerShare, whole: Tensor, stack: Any) -> Tensor:

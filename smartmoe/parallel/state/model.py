@@ -6,24 +6,28 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from smartmoe.parallel.experts import live_spread_layers
+from smartmoe.parallel.groups import gathered
 from smartmoe.parallel.rows import by_expert
 from smartmoe.parallel.state import dtensors
 from smartmoe.parallel.state.mark import LAYER_KEY, OPTIMIZER_KEY, Mark, Saving, check_mark, check_owner, saving_of
 from smartmoe.parallel.state.share import Contract, LayerShare, serve, share_of
-from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, parts_of
+from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, fetched, parts_of
 from smartmoe.routed import RoutedExperts
 
 ON_FSDP: list[Callable[[], None]] = []  # for patches that are slow to import, and needed only there
 
 
-def under_ddp(layer: RoutedExperts) -> None:
-    """All ranks of the layer's group call it. The contract outlasts the wrapper."""
-    serve(layer)
-    _adopt(layer, Contract.WHOLE)
+def under_ddp(layers: list[RoutedExperts], group: dist.ProcessGroup) -> None:
+    """All ranks of the wrapper's `group` call it. The contract outlasts the wrapper."""
+    _require_loaded_on_all(layers, group)
+    for layer in layers:
+        serve(layer)
+        _adopt(layer, Contract.WHOLE)
 
 
 def under_fsdp(layer: RoutedExperts, replicas: DeviceMesh) -> None:
@@ -38,8 +42,26 @@ def under_fsdp(layer: RoutedExperts, replicas: DeviceMesh) -> None:
         _adopt(layer, Contract.DTENSORS if whole else Contract.SHARE)
 
 
-def under_grouped_wrapper(layer: RoutedExperts) -> None:
-    _adopt(layer, Contract.SHARE)
+def under_grouped_wrapper(layers: list[RoutedExperts], group: dist.ProcessGroup | None) -> None:
+    _require_loaded_on_all(layers, group)
+    for layer in layers:
+        _adopt(layer, Contract.SHARE)
+
+
+def _require_loaded_on_all(layers: list[RoutedExperts], group: dist.ProcessGroup | None) -> None:
+    """Programs for dense models may load on rank 0, and leave it to the wrapper to copy the weights to the others."""
+    partly = False
+    for experts in dict.fromkeys(layer.group for layer in layers):
+        shares = [share_of(layer) for layer in layers if layer.group is experts]
+        everyones = gathered([share.was_loaded if share.ids() else None for share in shares], experts)
+        partly |= any({True, False} <= set(flags) for flags in zip(*everyones))
+    if layers and any(gathered(partly, group)):
+        raise ValueError(
+            "only some ranks have loaded a state_dict, and the wrapper cannot copy the other ranks' experts from "
+            "them. Load it on all ranks; each takes its own share."
+        )
+    for layer in layers:
+        share_of(layer).was_loaded = False
 
 
 def _adopt(layer: RoutedExperts, contract: Contract) -> None:
@@ -77,7 +99,7 @@ def after_saving(layer: RoutedExperts, state: dict[str, Any], prefix: str, metad
     keeps_parameters = any(isinstance(state[key], nn.Parameter) for key in state if key.startswith(prefix))
     if share.contract is Contract.SHARE or keeps_parameters:
         earlier = next(filter(None, map(saving_of, state.values())), None)
-        saving = earlier or Saving(layer.group if torch.distributed.is_initialized() else None, "model", share.steps)
+        saving = earlier or Saving(layer.group if dist.is_initialized() else None, "model", share.steps)
         state[prefix + LAYER_KEY] = Mark.of(share.rank, layer.world_size, saving)
         return
     state.pop(f"{prefix}placement", None)
@@ -130,7 +152,9 @@ def before_loading(layer: RoutedExperts, state: dict[str, Any], prefix: str, met
     elif "expert_rank" in metadata:  # where the first release put the mark
         check_owner(tuple(metadata["expert_rank"]), owner, what)
     if share is None:
+        state.update({head + name: fetched(value).to(value.device) for name, value in given.items() if parts_of(value)})
         return
+    share.was_loaded = True
     if mark is None and "expert_rank" not in metadata and f"{prefix}placement" not in state:
         mine = _share_of_list(share, given) if is_list(share) else _share_of_stacks(share, given)
         if mine is not None:

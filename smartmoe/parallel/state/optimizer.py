@@ -16,7 +16,7 @@ from smartmoe.parallel.state import dtensors
 from smartmoe.parallel.state.mark import OPTIMIZER_KEY, Mark, Saving, check_mark
 from smartmoe.parallel.state.model import is_list, renumbered
 from smartmoe.parallel.state.share import Contract, LayerShare, Share, share_of
-from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, mixed, parts_of
+from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, fetched, mixed, parts_of
 from smartmoe.planner.placement import Placement
 
 
@@ -63,6 +63,9 @@ def after_new_parameters(original: Callable[..., None], optimizer: Optimizer, *a
     for layer in dict.fromkeys(share_of(layer_of[p]) for p in experts):
         share = shares[layer] = shares.get(layer) or OptimizerShare(layer)
         share.parameters = [weakref.ref(p) for p in experts if share_of(layer_of[p]) is layer]
+    for p, values in getattr(optimizer, "state", {}).items():  # of a model in one process, loaded from a spread one
+        if p not in layer_of and isinstance(values, dict):
+            values.update({key: fetched(value).to(value.device) for key, value in values.items() if parts_of(value)})
     for share in shares.values():
         if share.state is not optimizer.state:
             share.state = optimizer.state

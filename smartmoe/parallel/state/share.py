@@ -105,11 +105,13 @@ class LayerShare(Share):
     def __init__(self, rank: int | None = None) -> None:
         super().__init__()
         self.wrapper, self._rank = Contract.SHARE, rank
+        self.was_loaded = False  # since the layer was last wrapped
         self.mesh: DeviceMesh | None = None  # under FSDP2: the expert group, and then the experts' replicas
         self.optimizers: weakref.WeakValueDictionary[int, Share] = weakref.WeakValueDictionary()
         self.optimizer_numbers, self._copies = count(), Counter[int]()
         self._versions: dict[int, int] = {}
         self._modules: dict[str, Any] = {}
+        self._publish_as: tuple[Readers, str] | None = None  # for a copy, once it has its layer
 
     def bind(self, layer: RoutedExperts) -> None:
         self.layer, self._modules, self._placement = weakref.ref(layer), layer._modules, layer.placement
@@ -118,8 +120,8 @@ class LayerShare(Share):
             if self._rank is not None:
                 check_owner((self._rank, layer.world_size), (layer.rank, layer.world_size), "this pickled model")
             self._rank = layer.rank
-        if self.readers is not None:
-            self.count_edits_from_now(self.experts.parameters())
+        if self._publish_as is not None:
+            self.publish(*self._publish_as)
 
     @property
     def experts(self) -> nn.Module:
@@ -164,6 +166,7 @@ class LayerShare(Share):
         self._counted_from = self.placement()
 
     def publish(self, readers: "Readers", name: str) -> None:
+        self.count_edits_from_now(self.experts.parameters())
         super().publish(readers, name)
         for number, optimizer in self.optimizers.items():
             optimizer.publish(readers, f"{name}/optimizer {number}")
@@ -174,7 +177,8 @@ class LayerShare(Share):
         copy.wrapper, copy.mesh = self.wrapper, self.mesh
         if self.readers is not None:
             self._copies = Counter({self.steps: self._copies[self.steps] + 1})
-            copy.publish(self.readers, self.readers.name_of_copy(self.name, self.steps, self._copies[self.steps]))
+            name = uuid.uuid5(uuid.NAMESPACE_OID, f"{self.name} {self.steps} {self._copies[self.steps]}")
+            copy._publish_as = self.readers, f"copy {name}"
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -220,10 +224,6 @@ class Readers:
         self._served: set[tuple[int, str, str]] = set()
         self._last_read = -math.inf
         self.server = Server(group, self._handle)
-
-    @staticmethod
-    def name_of_copy(name: str, step: int, number: int) -> str:
-        return f"copy {uuid.uuid5(uuid.NAMESPACE_OID, f'{name} {step} {number}')}"
 
     def begin(self) -> None:
         """A new `state_dict` is about to be read."""
@@ -328,7 +328,6 @@ def serve(layer: RoutedExperts) -> None:
     assert layer.group is not None
     share, readers = share_of(layer), Readers.of(layer.group)
     share.loads = 0
-    share.count_edits_from_now(layer.experts.parameters())
     share.publish(readers, f"layer {next(readers.layer_numbers)}")
 
 

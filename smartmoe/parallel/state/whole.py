@@ -177,16 +177,23 @@ class WholeTensor(Tensor):
     def __create_write_items__(self, key: str, _: object) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner  # slow to import
 
+        if isinstance(parts := parts_of(self), Common):
+            parts.fetch()  # which refuses it unless all ranks agree
         kind, properties = planner.WriteItemType.SHARD, metadata.TensorProperties(self.dtype)
         data = [planner.TensorWriteData(chunk, properties, self.shape) for chunk in self._chunks(own=False)]
         return [planner.WriteItem(metadata.MetadataIndex(key, d.chunk.offsets), kind, tensor_data=d) for d in data]
 
     def __create_chunk_list__(self) -> list[Any]:
-        return self._chunks(own=True)
+        chunks = self._chunks(own=True)
+        if parts := parts_of(self):
+            parts.fetched = None
+            if len(chunks) > 1 and parts.own is not None and rows.is_quantised(parts.own):
+                raise ValueError(f"{parts.key!r} is quantised and its experts have moved: use smartmoe.load_checkpoint")
+        return chunks
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
         if not isinstance(parts := parts_of(self), Stack):
-            return self
+            return parts.mine if isinstance(parts, Common) else self
         rank, run = parts.runs()[index.offset[0]]
         held = parts.mine if rank == parts.rank else parts.read([rank], in_step=False)[rank]
         return held if len(held) == run.stop - run.start else rows.cut(held, run.start, run.stop)
