@@ -15,7 +15,7 @@ from smartmoe.dispatch.call import DTYPES, Call, Meanwhile
 from smartmoe.dispatch.history import History
 from smartmoe.dispatch.settings import Settings
 from smartmoe.experts import ops
-from smartmoe.experts.binding import bind
+from smartmoe.experts.binding import Stacks, bind
 from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.modules import Fused
 from smartmoe.experts.slots import wide
@@ -56,6 +56,10 @@ class RoutedExperts(nn.Module):
     keywords are the fields of `Settings`.
     """
 
+    # What the names of the experts' parameters start with. A subclass that holds them itself sets this to "", and has a
+    # property `experts` that returns the layer.
+    experts_prefix = "experts."
+
     def __init__(
         self,
         experts: nn.Module | None,
@@ -82,7 +86,8 @@ class RoutedExperts(nn.Module):
         self.history = History(num_experts)
         self.serial = next(SERIALS)
         self._outputs: dict[Hashable, Any] = {}
-        self.experts: Any = experts
+        if self.experts_prefix:
+            self.experts: Any = experts
         self.register_state_dict_post_hook(_run_saved_hooks)
         for hook in HOOKS.created:
             hook(self)
@@ -141,11 +146,12 @@ class RoutedExperts(nn.Module):
         scores: Tensor,
         *,
         meanwhile: Callable[[], None] | None = None,
-        fused: Fused | None = None,
+        fused: Fused | Stacks | None = None,
     ) -> Tensor:
         """`forward` for `x [S, d]`, with what subclasses need.
 
-        `meanwhile` is called once, while tokens travel. `fused(rows, counts)` is called in place of `experts`.
+        `meanwhile` is called once, while tokens travel. `fused` takes the place of `experts`: it is either `Stacks`, or
+        is called as `fused(rows, counts)`.
         """
         if torch.compiler.is_compiling():  # plans depend on the data
             opaque = torch.compiler.disable(RoutedExperts.route)
@@ -171,7 +177,7 @@ class RoutedExperts(nn.Module):
         x: Tensor,
         ids: Tensor,
         scores: Tensor,
-        fused: Fused | None,
+        fused: Fused | Stacks | None,
         ep_group: ExpertGroup | None,
         layer: tuple[int, int],
         meanwhile: Meanwhile,
@@ -230,7 +236,7 @@ class RoutedExperts(nn.Module):
         order, experts = state_dict.pop(f"{prefix}placement", None), self.placement.num_experts
         if order is not None and order.shape != (experts,):
             raise ValueError(f"{prefix}placement has the shape {list(order.shape)}, but there are {experts} experts")
-        if order is not None or any(key.startswith(f"{prefix}experts.") for key in state_dict):
+        if order is not None or any(key.startswith(prefix + self.experts_prefix) for key in state_dict):
             loaded = Placement(range(experts) if order is None else order.tolist(), self.world_size)
             if loaded.order.tolist() != self.placement.order.tolist():  # CUDA graphs stay valid otherwise
                 self.placement = loaded

@@ -90,7 +90,9 @@ class Layout:
         with local_state_dicts():
             self.state = self.model.state_dict()
         self.notes = {
-            prefix.removesuffix("experts.") + key for prefix in self.layers for key in ("placement", LAYER_KEY)
+            prefix.removesuffix(layer.experts_prefix) + key
+            for prefix, layer in self.layers.items()
+            for key in ("placement", LAYER_KEY)
         }
         self.entries = {name: value for name, value in self.state.items() if plain(name) not in self.notes}
         if meta := [name for name, value in self.entries.items() if isinstance(value, Tensor) and value.is_meta]:
@@ -99,10 +101,10 @@ class Layout:
     def split(self, name: str) -> tuple[str, RoutedExperts | None, str]:
         """The prefix of the experts that `name` belongs to, their layer, and the rest of the name."""
         name, end = plain(name), 0
-        while end := name.find(".", end) + 1:
-            if name[:end] in self.layers:
-                return name[:end], self.layers[name[:end]], name[end:]
-        return "", None, name
+        while name[:end] not in self.layers:
+            if not (end := name.find(".", end) + 1):
+                return "", None, name
+        return name[:end], self.layers[name[:end]], name[end:]
 
     def place(self, name: str, value: Any) -> Place:
         prefix, layer, rest = self.split(name)
@@ -117,6 +119,12 @@ class Layout:
         if rows.by_expert(value, len(ids), rest):
             return Place(key, ids, layer.placement.num_experts, first_rank)
         return Place(key + share_mark(ids))
+
+    def former_names(self) -> Iterator[tuple[str, str, bool]]:
+        """Each parameter that the first release called otherwise: both names, and whether it was transposed."""
+        for prefix, layer in self.layers.items():
+            for former, (name, transposed) in getattr(layer, "former_names", {}).items():
+                yield prefix + former, prefix + name, transposed
 
     def parameters(self, optimizer: Optimizer) -> list[tuple[Tensor, Place]]:
         """In the order in which the optimizer's `state_dict` numbers them."""

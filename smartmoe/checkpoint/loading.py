@@ -59,6 +59,7 @@ class _Load:
 
     def __init__(self, reader: Reader, layout: Layout) -> None:
         self.reader, self.layout = reader, layout
+        reader.rename(layout.former_names())
         self.copies: list[Callable[[], None]] = []
         self.names: dict[str, dict[str, None]] = defaultdict(dict)  # of each parameter's optimizer states
         for key in reader.stored:

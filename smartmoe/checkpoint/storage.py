@@ -6,11 +6,13 @@ Each entry gets a checksum. Reading is done here, without trusting the files: to
 import io
 import math
 import pickle
+import re
 import warnings
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -154,6 +156,28 @@ class Reader:
             self._storage = dict(metadata.storage_data)
         except Exception as error:
             raise ValueError(f"cannot read {self.folder / METADATA}: {error!r}") from error
+        self._transposed: set[str] = set()
+
+    def rename(self, parameters: Iterable[tuple[str, str, bool]]) -> None:
+        """Show what is stored for these parameters, with their optimizers' state, under new names and transposed."""
+        changes, keys = {former: change for former, *change in parameters}, {}
+        for key in list(self.stored):
+            owner, _, rest = key.partition("/")
+            former, slash, state = rest.partition("/")
+            if former not in changes:
+                continue
+            (name, transposed), stored = changes[former], self.stored.pop(key)
+            if transposed:  # Adafactor keeps one statistic for the rows, and one for the columns
+                state = re.sub("row|col", lambda found: "col" if found[0] == "row" else "row", state)
+            keys[key] = new = f"{owner}/{name}{slash}{state}"
+            if transposed and len(getattr(stored, "size", ())) == 3:
+                chunks = [ChunkStorageMetadata(_turned(each.offsets), _turned(each.sizes)) for each in stored.chunks]
+                stored = replace(stored, size=_turned(stored.size), chunks=chunks)
+                self._transposed.add(new)
+            self.stored[new] = stored
+        for index in [index for index in self._storage if index.fqn in keys]:
+            offset = _turned(index.offset) if keys[index.fqn] in self._transposed else index.offset
+            self._storage[MetadataIndex(keys[index.fqn], offset)] = self._storage.pop(index)
 
     def tensor(self, key: str) -> TensorStorageMetadata | None:
         """What is known of the tensor under `key`; None if it is some other value."""
@@ -215,7 +239,8 @@ class Reader:
 
     def _load(self, index: MetadataIndex) -> Any:
         with self._archive(index) as archive:
-            return torch.load(archive, "cpu", weights_only=True)
+            value = torch.load(archive, "cpu", weights_only=True)
+            return value.mT if index.fqn in self._transposed else value
 
     @contextmanager
     def _archive(self, index: MetadataIndex) -> Iterator[Any]:
@@ -227,6 +252,11 @@ class Reader:
                 yield _Window(stream, where.offset, where.length)
             except Exception as error:
                 raise ValueError(f"{file} is damaged where it holds {index.fqn!r} ({type(error).__name__})") from error
+
+
+def _turned(sizes: torch.Size) -> torch.Size:
+    experts, rows, columns = sizes
+    return torch.Size((experts, columns, rows))
 
 
 class _RecordsOnly(pickle.Unpickler):

@@ -117,7 +117,7 @@ class Call:
     @property
     def grad_scale(self) -> float:
         """Makes an expert's gradient that of the mean of the ranks' losses. With the same tokens there is one loss."""
-        return 1 if self.settings.same_tokens else 1 / self.placement.world_size
+        return self.experts.grad_factor / (1 if self.settings.same_tokens else self.placement.world_size)
 
     @property
     def name(self) -> str:
@@ -145,6 +145,7 @@ class Call:
             ("top-k", self.keys.shape[1]),
             ("the dtype", self.x.dtype),
             ("the experts' shape", self.experts.signature()),
+            ("the active adapters", self.experts.adapters),
             ("the placement's checksum", self.placement.checksum),
             ("torch.use_deterministic_algorithms", torch.are_deterministic_algorithms_enabled()),
             *((name, getattr(self.settings, name)) for name in self.settings.__slots__),

@@ -1,6 +1,7 @@
 """From a layer's `experts` module to the interface that the pipeline calls."""
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -10,6 +11,19 @@ from smartmoe.experts.activations import Activation
 from smartmoe.experts.interface import Experts
 from smartmoe.experts.mlp import StackedMLP, stacked_mlps
 from smartmoe.experts.modules import Fused, FusedModule, Modules
+
+
+@dataclass(frozen=True)
+class Stacks:
+    """Stacked MLP experts that are given as tensors for one call, and not as a module.
+
+    `weights` are in the order and shapes of `Stacked`, and may be views or computed. See `Experts` for the last two.
+    """
+
+    weights: list[Tensor]
+    activation: Activation
+    grad_factor: float = 1
+    adapters: tuple[str, ...] = ()
 
 
 def row_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
@@ -26,9 +40,18 @@ def is_hooked(part: object) -> bool:
 
 
 def bind(
-    module: nn.Module | None, fused: Fused | None, layer: nn.Module, count: int, x: Tensor, outputs: dict[Hashable, Any]
+    module: nn.Module | None,
+    fused: Fused | Stacks | None,
+    layer: nn.Module,
+    count: int,
+    x: Tensor,
+    outputs: dict[Hashable, Any],
 ) -> Experts:
     """Made anew for each call, since programs rebind parameters at will. `outputs` is the layer's memo of shapes."""
+    if isinstance(fused, Stacks):
+        experts = stacked_mlps(fused.weights, fused.activation, row_dtype(fused.weights[0].dtype, x.device))
+        experts.grad_factor, experts.adapters = fused.grad_factor, fused.adapters
+        return experts
     dtype = row_dtype(x.dtype, x.device)
     if fused is not None:
         return FusedModule(fused, module, layer, count, dtype, outputs, row_wise=False)

@@ -39,6 +39,8 @@ class Experts(ABC):
     row_wise = True  # or else all rows must come in one batch
     mixes_rows = False  # known to, so that not even `max_rows` may split the batch
     defers_weight_grad = False
+    grad_factor: float = 1  # on the weights' gradients, for a framework that averages them in its own way
+    adapters: tuple[str, ...] = ()  # the names of those that are folded into the weights, on which ranks must agree
 
     @abstractmethod
     def weights(self) -> list[Tensor]:

@@ -11,6 +11,7 @@ Building a model
     opening.py        has transformers load every weight that is not spread over ranks
     stacks.py         what the three kinds of layer below have in common
     hf_experts.py     the layer that replaces a Hugging Face model's experts
+    llama4.py         the block round that layer, for Llama 4
     upcycle.py        the layer that turns a dense MLP into experts
     split.py          the layer that divides a dense MLP among the ranks
     mlps.py           finds a dense model's MLPs

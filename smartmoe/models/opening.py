@@ -27,6 +27,7 @@ from transformers.utils import logging
 from smartmoe.groups import is_first_rank
 from smartmoe.models.files import Checkpoint, Lazy, Stored, check_shape, reading, some
 from smartmoe.models.hf_experts import expert_sites
+from smartmoe.models.llama4 import llama4_sites
 from smartmoe.models.megatron_gpt import MegatronGPT, MegatronGPTConfig
 from smartmoe.models.mlps import MLPParts, find_mlps
 from smartmoe.models.split import SplitSite
@@ -67,7 +68,9 @@ def open_model(
     elif recipe:
         sites = recipe.sites(skeleton)
     else:
-        sites = expert_sites(skeleton) or [SplitSite(mlp) for mlp in (find_mlps(skeleton, parts) if split else [])]
+        sites = expert_sites(skeleton) or llama4_sites(skeleton)
+        if split and not sites:
+            sites = [SplitSite(mlp) for mlp in find_mlps(skeleton, parts)]
     replaced = {name: shape for site in sites for name, shape in site.replaced().items()}
     weights = take_weights(checkpoint.tensors, skeleton, saved or replaced)
     if missing := saved.keys() - weights.keys():

@@ -83,7 +83,9 @@ def _stacked_layers(model: PreTrainedModel) -> dict[str, ModelExperts]:
 
 
 def _expert_prefixes(layers: dict[str, ModelExperts]) -> tuple[str, ...]:
-    return tuple(f"{name}.{part}" for name in layers for part in ("experts.", "placement", LAYER_KEY))
+    return tuple(
+        f"{name}.{part}" for name, layer in layers.items() for part in (layer.experts_prefix, "placement", LAYER_KEY)
+    )
 
 
 def _state_to_save(model: PreTrainedModel, given: dict[str, Tensor] | None) -> tuple[dict[str, Tensor], bool]:
@@ -108,7 +110,7 @@ def _state_to_save(model: PreTrainedModel, given: dict[str, Tensor] | None) -> t
 
 
 def _holds_share(name: str, layer: RoutedExperts, state: dict[str, Tensor]) -> bool:
-    lengths = {len(t) for key, t in state.items() if key.startswith(f"{name}.experts.")}
+    lengths = {len(t) for key, t in state.items() if key.startswith(f"{name}.{layer.experts_prefix}")}
     return f"{name}.{LAYER_KEY}" in state or bool(lengths - {layer.placement.num_experts})
 
 
@@ -150,7 +152,9 @@ def _whole(layer: RoutedExperts, state: dict[str, Tensor]) -> dict[str, Tensor]:
     experts = layer.placement.num_experts
     order = state.pop("placement").tolist() if "placement" in state else range(experts)
     state = {key: _unsharded(tensor) for key, tensor in state.items() if key != LAYER_KEY}
-    for key in (key for key, tensor in state.items() if key.startswith("experts.") and len(tensor) != experts):
+    for key in (
+        key for key, tensor in state.items() if key.startswith(layer.experts_prefix) and len(tensor) != experts
+    ):
         state[key] = _gather(layer, Placement(order, layer.world_size), state[key])
     return state
 

@@ -23,7 +23,9 @@ _MODELS: weakref.WeakKeyDictionary[RoutedExperts, weakref.ref[nn.Module]] = weak
 def layers_with_experts(model: nn.Module) -> list[tuple[str, RoutedExperts]]:
     """Each MoE layer, with the prefix of its experts' names."""
     return [
-        (f"{name}.experts.".lstrip("."), layer) for name, layer in routed_layers(model) if layer.experts is not None
+        (f"{name}.{layer.experts_prefix}".lstrip("."), layer)
+        for name, layer in routed_layers(model)
+        if layer.experts is not None
     ]
 
 
@@ -43,7 +45,7 @@ def register_spread(layer: RoutedExperts) -> None:
 def live_spread_layers() -> list[RoutedExperts]:
     """All of this process's, for tools that are given tensors and no model."""
     layers = [reference() for reference in list(_SPREAD)]
-    return [layer for layer in layers if layer is not None and layer._modules.get("experts") is not None]
+    return [layer for layer in layers if layer is not None and getattr(layer, "experts", None) is not None]
 
 
 def spread_parameters() -> dict[Tensor, RoutedExperts]:

@@ -74,7 +74,7 @@ def gather_experts(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) ->
         if layer.world_size > 1:
             _prefetch_past_host_syncs(model_of(layer))
         _CHECKED[experts] = looks
-    if not is_fsdp_unit(experts):
+    if experts is layer or not is_fsdp_unit(experts):  # the layer's own hooks are running already
         return run(x, scores)
     if "run_gathered" not in vars(experts):
         experts.run_gathered = partial(_without_fsdp_hooks, experts)

@@ -136,10 +136,13 @@ def can_move(model: nn.Module, team: list[RoutedExperts], along: list[RoutedExpe
     return all(np.array_equal(layer.placement.order, team[0].placement.order) for layer in team)
 
 
-def holds_only_stacks(experts: StackedMLP) -> bool:
+def holds_only_stacks(layer: RoutedExperts) -> bool:
     """Of any other tensor, such as a pruning mask, it is unknown which part belongs to which expert."""
+    experts = layer.experts
     names = {name for name, _ in chain(experts.named_parameters(), experts.named_buffers())}
-    return names <= {"htoh4.weight", "htoh4.bias", "h4toh.weight", "h4toh.bias"}
+    if experts is layer:
+        return names == dict(layer.named_parameters(recurse=False)).keys()
+    return experts.runs_as_written() and names <= {"htoh4.weight", "htoh4.bias", "h4toh.weight", "h4toh.bias"}
 
 
 class Store:
@@ -149,10 +152,10 @@ class Store:
         self, name: str, layer: RoutedExperts, optimizers: list[Optimizer], copies: dict[Tensor, list[Tensor]]
     ) -> None:
         self.name, self.optimizers, self.copies, experts = name, optimizers, copies, layer.experts
-        self.stacked = isinstance(experts, StackedMLP)
+        self.stacked = isinstance(experts, StackedMLP) or experts is layer
         self.kinds: list[list[Tensor]] = []  # each is one stack [n, ...], or one tensor for each expert
         self.anatomy: Hashable | None = None
-        if self.stacked and experts.runs_as_written() and holds_only_stacks(experts):
+        if self.stacked and holds_only_stacks(layer):
             self.kinds = [[tensor] for p in experts.parameters() for tensor in self._belongings(p, len(p))]
             self.anatomy = "stacked"
         elif isinstance(experts, nn.ModuleList):

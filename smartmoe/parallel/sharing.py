@@ -21,6 +21,8 @@ def tied_weights(model: nn.Module, layer: RoutedExperts) -> dict[str, Tensor]:
     spread_alike = {other.experts for other in spread_layers(model) if other.group is layer.group}
 
     def dense(module: nn.Module, prefix: str) -> Iterator[tuple[str, Tensor]]:
+        if isinstance(module, RoutedExperts) and module in spread_alike:  # a layer that holds its experts itself
+            return
         yield from module.named_parameters(prefix, recurse=False)
         for name, child in module.named_children():
             if not (isinstance(module, RoutedExperts) and module.world_size > 1 and child in spread_alike):

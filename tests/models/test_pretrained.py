@@ -46,6 +46,9 @@ def load_train_save(family, folder, wrapper, **options):
     reference = tiny(family)
     model = smartmoe.from_pretrained(folder / "in", **options)
     assert type(model) is type(reference) and local_experts(model)
+    if family in SPARSE:
+        ours, theirs = ([(name, p.shape[1:]) for name, p in each.named_parameters()] for each in (model, reference))
+        assert ours == theirs
     assert_same_outputs(model, reference, dist.get_rank())
     step_alone(reference)
     step_together(model, wrapper)
@@ -107,7 +110,7 @@ def balance_loss_then_move(folder):
     for name, layer in routed_layers(model):
         order = torch.randperm(12)
         mine, whole = order.chunk(2)[dist.get_rank()], reference.get_submodule(name)
-        weights = {"experts.htoh4.weight": whole.gate_up_proj[mine], "experts.h4toh.weight": whole.down_proj[mine]}
+        weights = {"gate_up_proj": whole.gate_up_proj[mine], "down_proj": whole.down_proj[mine]}
         layer.load_state_dict(weights | {"placement": order})
     model.save_pretrained(folder / "out")
     assert_same_weights(folder / "out", reference, "olmoe")
@@ -129,6 +132,50 @@ def load_whole_state(family, folder):
 def test_each_rank_takes_its_share_of_a_plain_models_state_dict(family, tmp_path):
     tiny(family).save_pretrained(tmp_path)
     on_ranks(3, load_whole_state, family, tmp_path)
+
+
+def load_released_names(family, folder, kind):
+    """The first release kept a `StackedMLP` in the layer, as `RoutedExperts` does."""
+    reference, model, released = tiny(family), smartmoe.from_pretrained(folder), smartmoe.from_pretrained(folder)
+    step_alone(reference)
+    reference.zero_grad()
+    pairs = {}
+    for name, layer in list(routed_layers(released)):
+        whole, mine = reference.get_submodule(name), layer.placement.experts_of(layer.rank)
+        stack = smartmoe.StackedMLP(len(mine), 16, 20, gated=True, bias=whole.has_bias)
+        for old, (new, _) in zip(stack.parameters(), whole.named_parameters()):
+            turn = torch.Tensor.mT.__get__ if whole.is_transposed and old.ndim == 3 else torch.clone
+            old.data.copy_(turn(getattr(whole, new)[mine]))
+            pairs[old] = model.get_parameter(f"{name}.{new}"), turn
+        released.set_submodule(name, smartmoe.RoutedExperts(stack, num_experts=layer.placement.num_experts))
+    released.load_state_dict({k: v for k, v in reference.state_dict().items() if ".experts." not in k}, strict=False)
+    model.load_state_dict(released.state_dict())
+    assert_same_outputs(model, reference, dist.get_rank())
+
+    def step(optimizer):
+        torch.manual_seed(dist.get_rank())
+        for old, (new, turn) in pairs.items():
+            old.grad = torch.randn_like(old)
+            new.grad = turn(old.grad).contiguous()
+        optimizer.step()
+
+    theirs, ours = kind(list(pairs), lr=0.01), kind([new for new, _ in pairs.values()], lr=0.01)
+    for old in pairs:
+        old.grad = torch.rand_like(old)
+    theirs.step()
+    smartmoe.save_checkpoint(folder / "checkpoint", released, theirs)
+    smartmoe.load_checkpoint(folder / "checkpoint", model, ours)
+    step(theirs), step(ours)
+    for old, (new, turn) in pairs.items():
+        torch.testing.assert_close(new, turn(old))
+
+
+@pytest.mark.parametrize(
+    "family, kind", [("mixtral", torch.optim.Adam), ("gpt_oss", torch.optim.Adam), ("gpt_oss", torch.optim.Adafactor)]
+)
+def test_state_dicts_and_checkpoints_with_the_released_names_load(family, kind, tmp_path):
+    tiny(family).save_pretrained(tmp_path)
+    on_ranks(2, load_released_names, family, tmp_path, kind)
 
 
 def same_prompt(family, folder):
@@ -164,7 +211,7 @@ def test_dtype_config_changes_and_a_new_head(tmp_path):
     theirs = AutoModelForCausalLM.from_pretrained(tmp_path, dtype="bfloat16", rms_norm_eps=0.5)
     assert ours.config._attn_implementation == "eager" and not ours.training
     for name, tensor in theirs.state_dict().items():
-        assert ".experts." in name or ours.state_dict()[name].dtype == tensor.dtype
+        assert ours.state_dict()[name].dtype == tensor.dtype
     torch.testing.assert_close(ours(tokens_of(0)).logits, theirs(tokens_of(0)).logits, atol=0.05, rtol=0.05)
     classifier = smartmoe.from_pretrained(tmp_path, model_class=AutoModelForSequenceClassification, num_labels=3)
     assert classifier(tokens_of(0)).logits.shape == (2, 3)
@@ -183,8 +230,9 @@ def test_convert_writes_what_transformers_would(family, tmp_path):
 
 
 def test_experts_of_another_layout_are_refused_by_name(tmp_path):
-    tiny("llama4_text", intermediate_size=8, intermediate_size_mlp=8, num_key_value_heads=2).save_pretrained(tmp_path)
-    assert all("Llama4TextExperts" in error for error in on_ranks(2, load_error, tmp_path))
+    sizes = {"ffn_hidden_size": 8, "moe_num_experts": 2}
+    tiny("dbrx", ffn_config=sizes, attn_config={"kv_n_heads": 2, "rope_theta": 1e4}).save_pretrained(tmp_path)
+    assert all("DbrxExperts" in error for error in on_ranks(2, load_error, tmp_path))
 
 
 def test_experts_that_need_another_conversion_are_left_to_transformers(tmp_path):

@@ -43,6 +43,7 @@ SPARSE = {
     "deepseek_v3": MOE
     | {"n_routed_experts": 8, "n_group": 2, "topk_group": 1, "moe_intermediate_size": 8, "first_k_dense_replace": 1}
     | {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 4, "v_head_dim": 8},
+    "llama4_text": MOE | {"num_local_experts": 4, "intermediate_size_mlp": 12, "head_dim": 8, "moe_layers": [1]},
     "gpt_oss": MOE | {"num_local_experts": 4, "head_dim": 8, "swiglu_limit": 1.0, "max_position_embeddings": 131072},
 }
 
@@ -99,7 +100,7 @@ def step_together(model, wrapper):
 
 
 def local_experts(model):
-    return [len(layer.experts.htoh4.weight) for _, layer in routed_layers(model)]
+    return [len(next(layer.experts.parameters())) for _, layer in routed_layers(model)]
 
 
 def copy_of(name, folder):

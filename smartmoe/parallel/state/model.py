@@ -91,11 +91,16 @@ def renumbered(name: str, numbers: Any) -> str:
     return f"{numbers[int(number)]}.{rest}"
 
 
+def _experts_in(state: dict[str, Any], layer: RoutedExperts, prefix: str) -> dict[str, Any]:
+    """The entries of the layer's experts, under their names within the experts."""
+    head, placement = prefix + layer.experts_prefix, f"{prefix}placement"
+    return {key.removeprefix(head): value for key, value in state.items() if key.startswith(head) and key != placement}
+
+
 def after_saving(layer: RoutedExperts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
     if layer.world_size == 1 or layer.experts is None or (share := share_of(layer)).rank is None:
         return
-    head = f"{prefix}experts."
-    mine = {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
+    head, mine = prefix + layer.experts_prefix, _experts_in(state, layer, prefix)
     keeps_parameters = any(isinstance(state[key], nn.Parameter) for key in state if key.startswith(prefix))
     if share.contract is Contract.SHARE or keeps_parameters:
         earlier = next(filter(None, map(saving_of, state.values())), None)
@@ -141,8 +146,8 @@ def _whole_list(share: LayerShare, mine: dict[str, Any]) -> dict[str, Any]:
 
 def before_loading(layer: RoutedExperts, state: dict[str, Any], prefix: str, metadata: dict[str, Any]) -> None:
     """Leave only this rank's share in `state`. The experts stay where they are, unless a share says otherwise."""
-    head, mark = f"{prefix}experts.", state.pop(prefix + LAYER_KEY, None)
-    given = {key.removeprefix(head): value for key, value in state.items() if key.startswith(head)}
+    head, mark = prefix + layer.experts_prefix, state.pop(prefix + LAYER_KEY, None)
+    given = _experts_in(state, layer, prefix)
     if not given or layer.experts is None:
         return
     share = share_of(layer) if layer.world_size > 1 else None
@@ -199,12 +204,13 @@ def refuse_lost_experts(create_global_plan: Callable[..., Any], planner: Any, al
     items = (item for plan in all_plans for item in plan.items if item.tensor_data)
     holders = Counter((item.index, item.tensor_data.size) for item in items)
     repeated = {f".{index.fqn}": size for (index, size), count in holders.items() if count > 1}
-    marks = {key: key.removesuffix(LAYER_KEY) + "experts." for key in repeated if key.endswith(f".{LAYER_KEY}")}
-    lost = [key for key in repeated if key.startswith(tuple(marks.values())) or key.endswith(f".{OPTIMIZER_KEY}")]
     layers = live_spread_layers()
+    names = {(layer.experts_prefix + name, p.shape) for layer in layers for name, p in layer.experts.named_parameters()}
+    marked = [key.removesuffix(LAYER_KEY) for key in repeated if key.endswith(f".{LAYER_KEY}")]
+    heads = tuple(prefix + rest for prefix in marked for rest in {"experts.", *(name for name, _ in names)})
+    lost = [key for key in repeated if key.startswith(heads) or key.endswith(f".{OPTIMIZER_KEY}")]
     if all(share_of(layer).wrapper is Contract.SHARE for layer in layers):  # the program may have left the marks out
-        experts = {(f".experts.{name}.", p.shape) for layer in layers for name, p in layer.experts.named_parameters()}
-        lost += [key for key, size in repeated.items() if any(size == s and n in f"{key}." for n, s in experts)]
+        lost += [key for key, size in repeated.items() if any(size == s and f".{n}." in f"{key}." for n, s in names)]
     if lost:
         raise ValueError(
             f"the ranks hold different experts under the key {lost[0][1:]!r}, and torch.distributed.checkpoint would "

@@ -115,6 +115,8 @@ class LayerShare(Share):
 
     def bind(self, layer: RoutedExperts) -> None:
         self.layer, self._modules, self._placement = weakref.ref(layer), layer._modules, layer.placement
+        if not layer.experts_prefix:
+            self._modules = {"experts": _tensors_of(layer)}
         self._counted_from = layer.placement
         if layer.group is not None:
             if self._rank is not None:
@@ -185,6 +187,14 @@ class LayerShare(Share):
         if (layer := self.layer()) and dist.is_initialized():
             Saving(layer.group, "model", self.steps).announce()
         return LayerShare, (self.rank,)
+
+
+def _tensors_of(layer: RoutedExperts) -> nn.Module:
+    """A module that shows the layer's current tensors, without running its hooks or keeping it alive."""
+    bare = nn.Module()
+    for name in "_parameters", "_buffers", "_non_persistent_buffers_set", "_modules":
+        vars(bare)[name] = vars(layer)[name]
+    return bare
 
 
 def track(layer: RoutedExperts) -> None:
