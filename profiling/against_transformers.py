@@ -97,10 +97,11 @@ def measure(step, device):
 
 def slow_the_link(model, tokens, train, device):
     """Until sending `tokens` a rank to the other rank and back takes as long as one layer's experts. In Mbit/s."""
-    experts, slots = next(routed_layers(model))[1].experts, tokens * GRANITE["num_experts_per_tok"]
-    counts = torch.arange(slots).remainder(experts.num_expert).bincount(minlength=experts.num_expert)
+    experts, slots = next(routed_layers(model))[1], tokens * GRANITE["num_experts_per_tok"]
+    stacks = experts.gate_up_proj, experts.down_proj
+    counts = torch.arange(slots).remainder(len(stacks[0])).bincount(minlength=len(stacks[0]))
     rows = torch.randn(slots, GRANITE["hidden_size"], dtype=model.dtype, requires_grad=train)
-    weights = [[w.detach().requires_grad_(train) for w in linear.weight] for linear in (experts.htoh4, experts.h4toh)]
+    weights = [[w.detach().requires_grad_(train) for w in stack] for stack in stacks]
 
     def arithmetic():
         for part, first, second in zip(rows.split(counts.tolist()), *weights):

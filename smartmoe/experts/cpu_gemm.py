@@ -83,12 +83,17 @@ def mkl_holds_back() -> bool:
     return has_both and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+def is_dense(stack: Tensor) -> bool:
+    """Whether one expert's values lie without gaps, by rows or by columns."""
+    return stack[:1].is_contiguous() or stack[:1].mT.is_contiguous()
+
+
 def gemm_for(weights: Sequence[Tensor]) -> Gemm:
     first = weights[0]
     if first.shape[1] * first.shape[2] < SMALLEST_WEIGHT or not torch.backends.mkldnn.enabled:
         return Gemm()
     if first.itemsize == 2:  # torch sends these to oneDNN itself
         return FewShapes()
-    if first.dtype == torch.float32 and mkl_holds_back() and all(weight[:1].is_contiguous() for weight in weights):
+    if first.dtype == torch.float32 and mkl_holds_back() and all(map(is_dense, weights)):
         return OneDnn()
     return Gemm()

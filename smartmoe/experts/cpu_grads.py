@@ -143,13 +143,13 @@ def weight_grad(operands: Sequence[list[Operand]], weights: Weights, wanted: Seq
     limit = max(LONGEST_RUN, w1.shape[2]) if w1.itemsize > 2 else math.inf  # 16 bits are too few to accumulate in
     layers = [by_expert(each, limit) for each in operands]
     grads: Grads = [None] * len(weights)
-    if all(wanted) and gradients_dominate(layers[0], w1):
+    if all(wanted) and w1.stride(2) == 1 and gradients_dominate(layers[0], w1):
         grads[0] = park_all(layers[0], layers[1], w1.new_empty(w1.shape), w2.shape[2])
     for index in 1, 0:
         layer, weight = layers.pop(), weights[index]
         if not wanted[index]:
             continue
-        grads[index] = grad = weight.new_empty(weight.shape) if (made := grads[index]) is None else made
+        grads[index] = grad = torch.empty_like(weight) if (made := grads[index]) is None else made
         bias_grad = block.scores.new_zeros(weight.shape[:2])
         for expert, (out, bias) in enumerate(zip(grad, bias_grad)):
             if expert not in layer:

@@ -107,7 +107,9 @@ class GpuMLP(Stacked):
         grads: Grads = [None] * len(weights)
 
         def layer(index: int, left: Tensor, right: Tensor) -> None:
-            if wanted[index]:
+            if wanted[index] and weights[index].stride(2) != 1:  # transposed; autograd would copy any other layout
+                grads[index] = weight_gradient(right, left, slots, scale / operands.scale).mT
+            elif wanted[index]:
                 grads[index] = weight_gradient(left, right, slots, scale / operands.scale)
             if any(wanted[index + 2 :: 2]):
                 factors = left.new_ones(len(slots), BIAS_COLUMNS)

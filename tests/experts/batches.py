@@ -35,12 +35,15 @@ class Batches:
     dtype: torch.dtype = torch.float32
     counted: bool = True  # whether the host knows the counts
     may_wait: bool = True
+    transposed: bool = False  # whether the weights lie by columns, as gpt-oss's do
 
     def __post_init__(self):
         torch.manual_seed(0)
         n, units = self.experts, self.h * (1 + self.gated)
         shapes = [(n, units, self.d), (n, self.d_out, self.h), (n, units), (n, self.d_out)][: 2 + 2 * self.biased]
         self.weights = [self.random(*shape) / shape[-1] ** 0.5 for shape in shapes]
+        if self.transposed:
+            self.weights[:2] = [weight.mT.contiguous().mT for weight in self.weights[:2]]
         self.inputs = [
             (
                 self.random(rows, self.d + 3)[:, : self.d],  # rows arrive with their scores and keys behind them
@@ -103,6 +106,8 @@ class Batches:
             assert (got is not None) == is_wanted
             if is_wanted:
                 assert got.shape == want.shape
+                if self.transposed and got.ndim == 3:  # or autograd would copy it
+                    assert got.mT.is_contiguous()
                 error = (got - want).norm() / want.norm().clamp(min=1)
                 assert error <= TOLERANCE[self.dtype], f"result {index} is off by {error:.1e} in {self}"
 

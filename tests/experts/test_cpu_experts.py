@@ -33,6 +33,8 @@ def library(request, monkeypatch):
         {"rows": (1500, 300), "d": 130, "h": 140},  # an expert has several runs
         {"rows": (1500, 30), "d": 130, "h": 140, "dtype": torch.bfloat16},
         {"rows": (5,), "among": (4,)},
+        {"rows": (3, 70), "transposed": True, **LARGE},
+        {"rows": (1500, 300), "d": 130, "h": 140, "transposed": True},
     ],
     ids=str,
 )

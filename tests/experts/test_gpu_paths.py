@@ -34,6 +34,7 @@ def garbage_is_nan():
         {"rows": (1, 0, 7), "among": (2,)},
         {"among": (4,)},
         {"d": 7, "h": 9},
+        {"transposed": True},
         {"activation": Pure(lambda pre: pre.double().tanh())},  # widens its input, as some do under CUDA's autocast
     ],
     ids=str,
