@@ -5,5 +5,5 @@
     grouped wrapper, none  this rank's share, with a mark that says whose it is                          mark.py
 
 `model.py` and `optimizer.py` are the hooks that apply these, and that take a rank's share of a whole state. `share.py`
-keeps track of what this rank holds, and `server.py` hands that to the ranks that ask.
+keeps track of what this rank holds. `readers.py` hands that to the ranks that ask, through the threads of `server.py`.
 """

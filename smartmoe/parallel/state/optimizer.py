@@ -15,7 +15,8 @@ from smartmoe.parallel.experts import spread_parameters
 from smartmoe.parallel.state import dtensors
 from smartmoe.parallel.state.mark import OPTIMIZER_KEY, Mark, Saving, check_mark
 from smartmoe.parallel.state.model import is_list, renumbered
-from smartmoe.parallel.state.share import Contract, LayerShare, Share, share_of
+from smartmoe.parallel.state.readers import Share
+from smartmoe.parallel.state.share import Contract, LayerShare, share_of
 from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, fetched, mixed, parts_of
 from smartmoe.planner.placement import Placement
 

@@ -160,6 +160,13 @@ class Server:
             self.gloo.send([part], peer, tag).wait(FOREVER)
 
 
+def is_communicating() -> bool:
+    """Whether the program's main thread is, at this moment, inside a call that may wait for other ranks."""
+    frame = sys._current_frames().get(threading.main_thread().ident or 0)
+    frames = traceback.walk_stack(frame) if frame else ()
+    return any(each.f_globals.get("__name__", "").startswith(COMMUNICATING) for each, _ in frames)
+
+
 class MainThread:
     """Watches the program from another thread. Each method has to be called again and again, and returns seconds."""
 
@@ -169,9 +176,7 @@ class MainThread:
 
     def blocked(self) -> float:
         """For how long it has been found inside communication."""
-        frame = sys._current_frames().get(threading.main_thread().ident or 0)
-        modules = [each.f_globals.get("__name__", "") for each, _ in traceback.walk_stack(frame)] if frame else []
-        if not any(name.startswith(COMMUNICATING) for name in modules):
+        if not is_communicating():
             self.last_free = time.monotonic()
         return time.monotonic() - self.last_free
 

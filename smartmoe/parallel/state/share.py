@@ -1,10 +1,8 @@
-"""What this rank holds of a layer's state, and how other ranks read it as of their own place in the program."""
+"""What this rank holds of a layer's state, and which contract the layer's `state_dict` keeps."""
 
-import math
-import time
 import uuid
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
@@ -12,14 +10,12 @@ from enum import Enum
 from itertools import count
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from smartmoe.parallel.state.mark import Saving, check_owner
-from smartmoe.parallel.state.server import BLOCKED_SECONDS, MainThread, Server
-from smartmoe.parallel.waiting import wait_until
+from smartmoe.parallel.state.readers import Readers, Share
 from smartmoe.planner.placement import Placement
 from smartmoe.routed import RoutedExperts
 
@@ -47,56 +43,6 @@ def local_state_dicts() -> Iterator[None]:
     """Within the block, `state_dict()` of a model or an optimizer has only this rank's experts, under any wrapper."""
     with contract(Contract.SHARE):
         yield
-
-
-class Share:
-    """Values that other ranks may read, and a clock that counts their changes alike on all ranks.
-
-    The clock has the optimizer's steps and, since the last step, the loads and the writes through a `state_dict`.
-    Each step and load is counted before it changes anything.
-    """
-
-    def __init__(self) -> None:
-        self.name, self.steps, self.loads, self.writes = "", 0, 0, Counter[str]()
-        self.replacements = 0  # loads that put new tensors in the place of the old
-        self.readers: Readers | None = None
-        self.kept: dict[str, Any] | None = None  # the last values, once the owner is gone
-        self.stepped: torch.cuda.Event | None = None
-
-    def values(self) -> dict[str, Any]:
-        raise NotImplementedError
-
-    def placement(self) -> Placement:
-        raise NotImplementedError
-
-    def edits(self, key: str) -> float:
-        """Other changes in place since the clock last moved. Ranks may differ in these."""
-        return 0
-
-    def clock(self, key: str) -> list[int]:
-        return [self.steps, self.loads, self.writes[key]]
-
-    def note_step(self) -> None:
-        self.steps += 1
-        self.loads = 0
-        self.writes.clear()
-
-    def note_load(self, replaces: bool) -> None:
-        self.loads += 1
-        self.replacements += replaces
-        self.writes.clear()
-
-    def publish(self, readers: "Readers", name: str) -> None:
-        self.readers, self.name = readers, name
-        readers.shares[name] = self
-
-    def __del__(self) -> None:
-        """A rank may return from its training function while another is still saving."""
-        if self.readers is not None and not self.readers.server.leaving:
-            kept = Share()
-            kept.steps, kept.loads, kept.writes, kept.stepped = self.steps, self.loads, self.writes, self.stepped
-            kept.kept = {key: v.detach() if isinstance(v, Tensor) else v for key, v in self.values().items()}
-            self.readers.keep(self.name, kept)
 
 
 class LayerShare(Share):
@@ -167,7 +113,7 @@ class LayerShare(Share):
         self._versions |= {id(p): p._version for p in parameters if not p.is_inference()}
         self._counted_from = self.placement()
 
-    def publish(self, readers: "Readers", name: str) -> None:
+    def publish(self, readers: Readers, name: str) -> None:
         self.count_edits_from_now(self.experts.parameters())
         super().publish(readers, name)
         for number, optimizer in self.optimizers.items():
@@ -209,153 +155,9 @@ def share_of(layer: RoutedExperts) -> LayerShare:
     return vars(layer)["_share"]
 
 
-class Readers:
-    """Both ends of reading shares within one expert group."""
-
-    _of_group: "dict[weakref.ref[dist.ProcessGroup], Readers]" = {}
-
-    @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "Readers":
-        """The first call for a group is collective."""
-        for known in list(cls._of_group):
-            if not _exists(known()):
-                cls._of_group.pop(known).server.leave()
-        if weakref.ref(group) not in cls._of_group:
-            cls._of_group[weakref.ref(group)] = cls(group)
-        return cls._of_group[weakref.ref(group)]
-
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        self.shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
-        self.kept: dict[str, Share] = {}
-        self.dropped_by: dict[str, set[int]] = defaultdict(set)
-        self.layer_numbers = count()
-        self._settled: set[int] = set()  # the peers that are known to have caught up
-        self._out_of_step: set[int] = set()  # the peers that are reading, but not what this rank reads
-        self._served: set[tuple[int, str, str]] = set()
-        self._last_read = -math.inf
-        self.server = Server(group, self._handle)
-
-    def begin(self) -> None:
-        """A new `state_dict` is about to be read."""
-        self._settled.clear()
-        self._out_of_step.clear()
-
-    def outline(self, share: Share) -> dict[int, dict[str, Any]]:
-        """Each peer's values, with its tensors on the meta device."""
-        return self.server.ask(self.server.peers, {"share": share.name, "placement": share.placement().checksum})
-
-    def read(self, share: Share, key: str, peers: Iterable[int], in_step: bool = True) -> dict[int, Any]:
-        """Ranks that read the same keys stay `in_step`, so that none goes on to change what another has yet to read."""
-        peers, self._last_read = list(peers), math.inf
-        message = {"share": share.name, "placement": share.placement().checksum, "key": key}
-        message |= {"clock": share.clock(key), "edits": share.edits(key), "settle": not self._settled >= set(peers)}
-        try:
-            answers = self.server.ask(peers, message)
-            self._settled.update(peers)
-            for peer, (_, reading) in answers.items():
-                if in_step and reading and peer not in self._out_of_step:
-                    self._wait_to_be_read((peer, share.name, key))
-        finally:
-            self._last_read = time.monotonic()
-        return {peer: value for peer, (value, _) in answers.items()}
-
-    def _wait_to_be_read(self, request: tuple[int, str, str]) -> None:
-        if not wait_until(lambda: request in self._served, BLOCKED_SECONDS):
-            self._out_of_step.add(request[0])
-        self._served.discard(request)
-
-    def keep(self, name: str, share: Share) -> None:
-        """Hold a dropped share until the peers have dropped theirs, or until the next step."""
-        self.kept[name] = share
-        self.server.tell({"dropped": name})
-        self._release(name)
-
-    def _release(self, name: str) -> None:
-        if name in self.kept and len(self.dropped_by[name]) == len(self.server.peers):
-            self.kept.pop(name, None)
-            self.dropped_by.pop(name, None)
-
-    def _handle(self, peer: int, message: dict[str, Any]) -> Any:
-        if "dropped" in message:
-            self.dropped_by[message["dropped"]].add(peer)
-            return self._release(message["dropped"])
-        share = self._caught_up(message)
-        if message.get("settle"):
-            self._settle()
-        values = share.values() if share.kept is None else share.kept
-        if (key := message.get("key")) is None:
-            return {key: _described(value) for key, value in values.items()}
-        value = _on_host(values[key], share.stepped) if key in values else None
-        if share.clock(key) != message["clock"]:
-            raise RuntimeError(
-                "it has gone on to change them, by an optimizer step or a load. Save after `optimizer.step()` and "
-                "before the next forward pass, or let all ranks meet in `dist.barrier()` after the save."
-            )
-        if value is None:
-            raise RuntimeError(f"it has no {key!r}.")
-        self._served.add((peer, message["share"], key))
-        return value, self._is_reading()
-
-    def _caught_up(self, message: dict[str, Any]) -> Share:
-        """Wait until this rank has made the changes that the one that asks has made."""
-        main, key = MainThread(), message.get("key", "")
-
-        def find() -> Share | None:
-            return self.shares.get(message["share"]) or self.kept.get(message["share"])
-
-        def has_counted() -> bool:
-            if (share := find()) is None or share.clock(key) < message.get("clock", []):
-                return False
-            return share.kept is not None or bool(share.placement().checksum == message["placement"])
-
-        def has_edited() -> bool:
-            share = find()
-            return share is None or share.kept is not None or share.edits(key) >= message.get("edits", 0)
-
-        def will_not(seconds: float) -> bool:
-            return self.server.leaving or main.blocked() > seconds
-
-        wait_until(lambda: has_counted() or will_not(4 * BLOCKED_SECONDS), self.server.timeout)
-        if (share := find()) is None:
-            raise RuntimeError("it does not hold this model or optimizer. A copy has to be made and kept on all ranks.")
-        if not has_counted():
-            raise RuntimeError("it has not taken this rank's optimizer steps, loads or writes to a state_dict.")
-        ahead = share.clock(key) > message.get("clock", [math.inf])
-        wait_until(lambda: ahead or has_edited() or will_not(BLOCKED_SECONDS), self.server.timeout)
-        return share
-
-    def _settle(self) -> None:
-        """Changes through `.data` are counted nowhere, so let the program come to rest first."""
-        main = MainThread()
-        wait_until(lambda: self.server.leaving or self._is_reading(0) or main.blocked() > 0.05 or main.idle() > 0.5, 2)
-
-    def _is_reading(self, pause: float = 0.5) -> bool:
-        return time.monotonic() - self._last_read < pause
-
-
 def serve(layer: RoutedExperts) -> None:
     """From now on the other ranks can read this rank's share of `layer`. All ranks of its group call it."""
     assert layer.group is not None
     share, readers = share_of(layer), Readers.of(layer.group)
     share.loads = 0
     share.publish(readers, f"layer {next(readers.layer_numbers)}")
-
-
-def _exists(group: dist.ProcessGroup | None) -> bool:
-    with suppress(ValueError):
-        return group is not None and dist.get_backend(group) is not None
-    return False
-
-
-def _described(value: Any) -> Any:
-    return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
-
-
-def _on_host(value: Tensor, stepped: torch.cuda.Event | None) -> Tensor:
-    """The program's own stream may be held up by a collective that waits for the rank that asks."""
-    if not value.is_cuda:
-        return value.detach().to("cpu", copy=True)
-    with torch.cuda.stream(stream := torch.cuda.Stream(value.device)):
-        if stepped is not None:
-            stream.wait_event(stepped)
-        return value.detach().to("cpu")

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from smartmoe.parallel import rows
 from smartmoe.parallel.state.mark import hollow_storage
-from smartmoe.parallel.state.share import Share
+from smartmoe.parallel.state.readers import Share
 
 DESCRIBING = {
     *("shape", "dtype", "device", "layout", "ndim", "names", "requires_grad", "grad", "grad_fn", "is_leaf", "_version"),
