@@ -99,6 +99,19 @@ def serving_follows_autocast():
             torch.testing.assert_close(layer(x, ids, scores), want.bfloat16(), atol=0.1, rtol=0.05)
 
 
+def sums_keep_their_dtype_under_cudas_autocast():
+    """Unlike the CPU's, it turns a sum of floats that names no dtype into float32."""
+    real = torch.Tensor.sum
+
+    def widened(tensor, *dims, dtype=None, **options):
+        return real(tensor, *dims, dtype=dtype or (torch.float32 if tensor.is_floating_point() else None), **options)
+
+    for settings in {"token_bound": 2}, {"same_tokens": True}:
+        case = Case((2, 2, 2), dtype=torch.bfloat16, settings=settings)
+        with torch.no_grad(), mock.patch.object(torch.Tensor, "sum", widened):
+            assert case.layer()(*case.inputs(0)[:3]).dtype == torch.bfloat16
+
+
 @pytest.mark.parametrize(
     "scenario",
     [
@@ -108,6 +121,7 @@ def serving_follows_autocast():
         bounded_messages_keep_their_size,
         generation_of_different_lengths,
         serving_follows_autocast,
+        sums_keep_their_dtype_under_cudas_autocast,
     ],
 )
 def test_inference(scenario):

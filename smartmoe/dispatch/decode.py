@@ -64,4 +64,5 @@ class Decode:
             combine.start(back.pack(sums))
             call.meanwhile.run()
             partial = back.unpack(combine.wait())[0].unflatten(0, (ep_group.size, each[0]))
-        return partial[:, : len(call.x)].sum(0)  # torch sums 16-bit values in float32
+        # torch sums 16-bit values in float32. Without a dtype, CUDA's autocast would also return float32.
+        return partial[:, : len(call.x)].sum(0, dtype=partial.dtype)

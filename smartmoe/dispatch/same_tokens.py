@@ -44,7 +44,7 @@ class SumOfOutputs(torch.autograd.Function):
         require_same_routing(call, handshake, routing)
         if inline:
             parts = handshake.payloads[:, 1:].view(partial.dtype)[:, : partial.numel()]
-            return parts.unflatten(1, partial.shape).sum(0)
+            return parts.unflatten(1, partial.shape).sum(0, dtype=partial.dtype)  # CUDA's autocast would widen it
         total = partial.clone()
         dist.all_reduce(total, group=ep_group.process_group())
         return total
