@@ -21,7 +21,7 @@ from smartmoe.experts.kernels import choice
 from smartmoe.experts.slots import Slots, empty_sums
 from smartmoe.experts.stacked import Stacked
 
-BIAS_COLUMNS = 8  # a bias's gradient is a GEMM too, and grouped_mm wants rows of 16 bytes
+BIAS_COLUMNS = 16  # a bias's gradient is a GEMM too, and Triton counts only multiples of 16 as aligned
 
 
 @dataclass

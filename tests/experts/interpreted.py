@@ -11,10 +11,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 from batches import Batches, as_on_a_gpu, count_launches
+from torch.distributed._functional_collectives import AsyncCollectiveTensor
 
+from smartmoe import RoutedExperts, StackedMLP
 from smartmoe.experts import ops
-from smartmoe.experts.activations import Pure
-from smartmoe.experts.kernels import choice, gemm, launch, rows, sorting
+from smartmoe.experts.activations import KNOWN, Pure
+from smartmoe.experts.kernels import activation, choice, gemm, launch, rows, sorting
 from smartmoe.experts.kernels.samples import Samples
 from smartmoe.experts.kernels.verify import disagreement, tensors_in
 from smartmoe.experts.routing import Rule
@@ -41,6 +43,7 @@ def started(monkeypatch):
     real, programs = launch.start, []
 
     def start(program, grid, reads, writes, **values):
+        assert all(tensor.data_ptr() or not tensor.numel() for tensor in tensors_in(list(reads.values())))
         written = {tensor.untyped_storage().data_ptr() for tensor in writes.values() if tensor is not None}
         kept = [
             (t, t.clone()) for t in tensors_in(list(reads.values())) if t.untyped_storage().data_ptr() not in written
@@ -69,6 +72,7 @@ def test_every_tile_multiplies_alike(tile, monkeypatch):
     """The smallest makes more rows of tiles than one band holds."""
     monkeypatch.setattr(gemm, "TILES", [tile])
     samples = Samples(CPU, torch.float16)
+    monkeypatch.setattr(gemm, "ODD_TILE", tile)
     slots = samples.slots(120, 2)
     left, right, weight = samples.normal(len(slots), 150), samples.normal(len(slots), 20), samples.normal(5, 20, 40)
     for name, arguments in ("grouped_gemm", (right, weight, slots)), ("grouped_weight_grad", (left, right, slots, 1)):
@@ -162,6 +166,76 @@ def test_a_graph_capture_waits_for_no_check(started, monkeypatch):
     monkeypatch.setattr(choice, "is_capturing", lambda tensor: True)
     permute_with(rows.permute.run)
     assert not started
+
+
+@pytest.mark.parametrize("name", KNOWN)
+def test_first_use_checks_the_activation_that_is_used(name):
+    real = activation.activate.run
+
+    def run(pre, bias, slots, function):
+        return real(pre, bias, slots, function) + (function.name == name)
+
+    faulty = mock.patch.object(activation, "activate", activation.activate._replace(run=run))
+    with faulty, as_on_a_gpu(triton=True), pytest.warns(match="activation.activate.*differs") as caught:
+        for arguments in activation.activate.trials(Samples(CPU, torch.float32)):
+            torch.testing.assert_close(ops.activate(*arguments), ops.activate.reference(*arguments))
+    assert len(caught) == 1
+
+
+def test_and_8_bit_rows_after_plain_ones():
+    real, x = rows.pack.run, torch.randn(3, 64)
+
+    def run(parts, slots, columns, scales):
+        real(parts if scales is None else [-parts[0], *parts[1:]], slots, columns, scales)
+
+    with mock.patch.object(rows, "pack", rows.pack._replace(run=run)), as_on_a_gpu(triton=True):
+        wire_format(((64,), torch.float16)).pack(x)
+        with pytest.warns(match="rows.pack.*differs"):
+            wire = wire_format(((64,), torch.float32), bits=8)
+            torch.testing.assert_close(wire.unpack(wire.pack(x))[0], x, atol=0.03, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["grouped_gemm", "grouped_weight_grad"])
+def test_each_kind_of_tile_has_a_trial(name):
+    kernel = getattr(gemm, name)
+    assert {kernel.variant(*each) for each in kernel.trials(Samples(CPU, torch.float16))} == {"few", "odd", "large"}
+
+
+def test_the_float32_gemm_is_checked_and_tf32_is_no_fault(started, monkeypatch):
+    real = torch.mm
+
+    def in_tf32(left, right, out):
+        return real(*((each.view(torch.int32) & -(1 << 13)).view(torch.float32) for each in (left, right)), out=out)
+
+    monkeypatch.setattr(torch, "mm", in_tf32)
+    with as_on_a_gpu(triton=True):
+        Batches(rows=(5,), counted=False).check(keep=False)
+    assert [name for name, _ in started].count("multiply") == 2 + 2
+
+
+def test_a_capture_of_fewer_tokens_than_were_run_before_keeps_its_kernels(trusted, started, monkeypatch):
+    with as_on_a_gpu(triton=True):
+        Batches(rows=(70,), dtype=torch.float16).run(keep=False)
+        before = [name for name, _ in started]
+        monkeypatch.setattr(choice, "is_capturing", lambda tensor: True)
+        Batches(rows=(2,), dtype=torch.float16).run(keep=False)
+    assert [name for name, _ in started] == before * 2
+
+
+def test_results_of_asynchronous_collectives_are_read_through(trusted, started):
+    """Tensor parallelism hands them to a layer, and they have no address of their own."""
+    layer = RoutedExperts(StackedMLP(3, 16, 16), world_size=1)
+    x, scores, grad = torch.randn(5, 16, requires_grad=True), torch.rand(5, 2, requires_grad=True), torch.randn(5, 16)
+    ids = torch.randint(3, (5, 2))
+
+    def step(wrap):
+        inputs = [wrap(each.detach()).requires_grad_() for each in (x, scores)]
+        y = layer(inputs[0], wrap(ids), inputs[1])
+        return y, *torch.autograd.grad(y, [*inputs, *layer.parameters()], wrap(grad))
+
+    with as_on_a_gpu(triton=True):
+        assert all(map(torch.equal, step(AsyncCollectiveTensor), step(torch.clone)))
+    assert started
 
 
 def test_gemms_leave_sms_to_the_exchange(monkeypatch, trusted, started):

@@ -89,6 +89,16 @@ def test_a_b200s_idle_experts_get_zero_gradients(counted, monkeypatch):
         Batches(dtype=torch.bfloat16, counted=counted).check()
 
 
+def test_a_grouped_mm_that_cannot_run_gives_one_warning(monkeypatch):
+    def refuse(*_, **__):
+        raise RuntimeError("cutlass cannot run")
+
+    monkeypatch.setattr(F, "grouped_mm", refuse)
+    with as_on_a_gpu(B200), pytest.warns(match="cutlass cannot run") as caught:
+        Batches(dtype=torch.bfloat16).check()
+    assert len(caught) == 1
+
+
 def as_borrowed(weights):
     wire = wire_format(*((tuple(weight.shape[1:]), weight.dtype) for weight in weights))
     return wire.unpack(wire.pack(*weights))

@@ -18,6 +18,7 @@ sys.path.append(str(Path(__file__).parents[2] / "profiling"))
 import ledger  # noqa: E402
 from triton.backends.compiler import GPUTarget  # noqa: E402
 
+from smartmoe.experts import gpu  # noqa: E402
 from smartmoe.experts.kernels import choice, gemm, launch  # noqa: E402
 from smartmoe.experts.kernels.samples import Samples  # noqa: E402
 
@@ -26,6 +27,8 @@ SHARED_MEMORY = {80: 163 * 1024, 90: 227 * 1024, 100: 227 * 1024}
 EVERYTHING = os.environ.get("SMARTMOE_TEST_ALL_TILES")  # takes minutes
 KERNELS = [(each, module) for each in choice.OPERATIONS for module in each.modules if module != "grouped_mm"]
 SPILLED = 64  # bytes of stack that a thread may use
+START = launch.start
+pytestmark = pytest.mark.filterwarnings("error:TRITON_")
 
 
 @pytest.fixture
@@ -40,7 +43,9 @@ def compiler(monkeypatch, tmp_path):
         monkeypatch.setattr(triton.runtime.driver, "_active", driver)
 
         def start(program, grid, reads, writes, **values):
-            kernel = program.warmup(grid=(1,), **reads, **writes, **values)
+            built = []
+            START({(1,): lambda **given: built.append(program.warmup(grid=(1,), **given))}, 1, reads, writes, **values)
+            (kernel,) = built
             if kernel.hash not in seen:
                 seen[kernel.hash] = kernel
                 check(kernel, capability, tmp_path / "kernel.cubin")
@@ -84,6 +89,16 @@ def test_gemms_use_tensor_cores_and_pipelined_loads(name, tile, capability, comp
     (compiled,) = seen.values()
     assert {80: "mma.sync", 90: "wgmma", 100: "tcgen05.mma"}[capability] in compiled.asm["ptx"]
     assert "cp.async" in compiled.asm["ptx"]
+    assert not re.search(r"tt\.load.*tensor<\d+x\d+x", compiled.asm["ttgir"]), "an operand is not pipelined"
+
+
+@pytest.mark.parametrize(("height", "width"), [(320, gpu.BIAS_COLUMNS), (77, 35)], ids=["a bias", "odd widths"])
+def test_narrow_gradients_do_not_spill(height, width, compiler, monkeypatch):
+    start, seen = compiler(80)
+    monkeypatch.setattr(launch, "start", start)
+    slots = (samples := Samples(CPU, torch.bfloat16)).slots(150, 2)
+    gemm.grouped_weight_grad.run(samples.normal(len(slots), height), samples.normal(len(slots), width), slots, 1)
+    assert seen
 
 
 @pytest.mark.parametrize("capability", SHARED_MEMORY if EVERYTHING else [90])

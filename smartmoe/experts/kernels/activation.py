@@ -96,7 +96,11 @@ def activate_trials(samples):
         yield samples.normal(len(slots), units), bias, slots, Activation(KNOWN[name].function, gated, KNOWN[name])
 
 
-@kernel(activate_trials, lambda pre, bias, slots, activation: activation.known)
+@kernel(
+    activate_trials,
+    lambda pre, bias, slots, activation: activation.known,
+    lambda pre, bias, slots, activation: activation.name,
+)
 def activate(pre, bias, slots, activation):
     out = pre.new_empty(pre.shape[0], pre.shape[1] // (1 + activation.gated))
     (reads, constants), (grid, tiles) = shared_arguments(pre, bias, slots, activation), tiling(*out.shape)
@@ -112,7 +116,11 @@ def backward_trials(samples):
         yield samples.normal(count, width), pre, bias, slots, activation, *kept, 0.25
 
 
-@kernel(backward_trials, lambda hidden_grad, pre, bias, slots, activation, *_: activation.known)
+@kernel(
+    backward_trials,
+    lambda hidden_grad, pre, bias, slots, activation, *_: activation.known,
+    lambda hidden_grad, pre, bias, slots, activation, *_: activation.name,
+)
 def activate_backward(hidden_grad, pre, bias, slots, activation, hidden, merged, shifts, scale):
     pre_grad, score_grad = pre.new_empty(pre.shape), slots.scores.new_empty(len(slots))
     reads, constants = shared_arguments(pre, bias, slots, activation)

@@ -1,7 +1,8 @@
 """Whether a kernel or its reference implementation runs. A kernel does, once it has matched its reference."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, update_wrapper
 from importlib import import_module
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from smartmoe.experts.kernels.launch import Kernel, LaunchError
-from smartmoe.experts.kernels.verify import disagreement
+from smartmoe.experts.kernels.verify import disagreement, only_variant
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -46,7 +47,7 @@ class Operation(Generic[Arguments, Result]):
     def __init__(self, reference: Callable[Arguments, Result], modules: tuple[str, ...]) -> None:
         update_wrapper(self, reference)
         self.reference, self.name, self.modules = reference, reference.__name__, modules
-        self.verdicts: dict[tuple[str, torch.device, torch.dtype], bool] = {}
+        self.verdicts: dict[tuple[str, torch.device, torch.dtype], dict[Hashable, bool]] = defaultdict(dict)
         self.loaded: dict[torch.device, dict[str, Kernel]] = {}
         OPERATIONS.append(self)
 
@@ -55,11 +56,13 @@ class Operation(Generic[Arguments, Result]):
         if not first.is_cpu and first.dtype != torch.float64:
             device, dtype = first.device, first.dtype if first.dtype in DTYPES else torch.float32
             for module, kernel in self.kernels(device).items():
-                if kernel.fits(*args, **keywords) and self._is_right(module, first, dtype):
+                if not kernel.fits(*args, **keywords):
+                    continue
+                if self._is_right(module, first, dtype, variant := kernel.variant(*args, **keywords)):
                     try:
                         return kernel.run(*args, **keywords)
                     except LaunchError as error:  # each shape is compiled on its own
-                        self._reject(module, device, dtype, str(error))
+                        self._reject(module, device, dtype, variant, str(error))
         return self.reference(*args, **keywords)
 
     def kernels(self, device: torch.device) -> dict[str, Kernel]:
@@ -72,25 +75,25 @@ class Operation(Generic[Arguments, Result]):
             if module == "grouped_mm" or not unavailable(device):  # that one is torch's
                 try:
                     yield module, getattr(import_module(f"smartmoe.experts.kernels.{module}"), self.name)
-                except ImportError as error:
+                except Exception as error:  # a Triton that does not suit this torch fails in many ways
                     warn_once(f"`{self.name}` cannot be loaded: {error}")
 
-    def _is_right(self, module: str, like: Tensor, dtype: torch.dtype) -> bool:
-        name = module, like.device, dtype
-        if name not in self.verdicts:
-            if is_capturing(like):  # the comparison waits for the device
-                return False
-            kernel = self.kernels(like.device)[module]
+    def _is_right(self, module: str, like: Tensor, dtype: torch.dtype, variant: Hashable) -> bool:
+        verdicts = self.verdicts[module, like.device, dtype]
+        if variant not in verdicts:
+            if is_capturing(like):  # the comparison would wait for the device, so the other variants have to vouch
+                return set(verdicts.values()) == {True}
+            kernel = only_variant(self.kernels(like.device)[module], variant)
             # A new thread has none of the caller's autocast, dispatch modes or saved-tensor hooks.
             with ThreadPoolExecutor(1) as thread:
                 problem = thread.submit(disagreement, kernel, self.reference, like.device, dtype, 1).result()
-            self.verdicts[name] = True
+            verdicts[variant] = True
             if problem:
-                self._reject(*name, problem)
-        return self.verdicts[name]
+                self._reject(module, like.device, dtype, variant, problem)
+        return verdicts[variant]
 
-    def _reject(self, module: str, device: torch.device, dtype: torch.dtype, problem: str) -> None:
-        self.verdicts[module, device, dtype] = False
+    def _reject(self, module: str, device: torch.device, dtype: torch.dtype, variant: Hashable, problem: str) -> None:
+        self.verdicts[module, device, dtype][variant] = False
         warn_once(f"`{module}.{self.name}` in {dtype} on {device}: {problem}")
 
 

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from smartmoe.experts.kernels import launch
 from smartmoe.experts.kernels.choice import is_capturing
-from smartmoe.experts.kernels.launch import ceil_div, in_rows, kernel, power_of_two
+from smartmoe.experts.kernels.launch import ceil_div, in_rows, is_plain, kernel, power_of_two
 from smartmoe.experts.kernels.parts import at, program, put, span_of
 from smartmoe.experts.kernels.samples import gemm_trials, weight_grad_trials
 from smartmoe.experts.reserved_sms import all_sms, reserved_sms
@@ -36,6 +36,7 @@ class Tile(NamedTuple):
 # The first of each needs under 99 KiB of shared memory, which every GPU from sm_80 on has.
 TILES = [Tile(128, 128, 32, 4, 4), Tile(128, 256, 64, 8, 3), Tile(128, 128, 64, 8, 3)]
 FEW_ROWS_TILE, FEW_TERMS_TILE = Tile(16, 64, 64, 4, 4), Tile(64, 128, 16, 4, 2)
+ODD_TILE = Tile(64, 64, 32, 4, 2)  # unaligned rows need an address for each element, and a larger tile would spill
 
 
 @triton.jit
@@ -86,10 +87,11 @@ def multiply_transposed(
         total = tl.zeros((ROWS, COLUMNS), tl.float32)
         for first in range(start, stop, DEPTH):
             slots = first + tl.arange(0, DEPTH)
-            real = (slots < stop)[:, None]
-            lefts = tl.load(at(left, slots, left_row, units[None, :]), real & (units < terms)[None, :], 0)
-            rights = tl.load(at(right, slots, right_row, columns), real & (columns < width), 0)
-            total = tl.dot(tl.trans(lefts), rights, total)
+            real, offsets = slots < stop, slots.to(tl.int64)[None, :] * left_row
+            # Loaded as its transpose: on an A100, a load that passes through `tl.trans` is not pipelined.
+            lefts = tl.load(at(left, units, 1, offsets), (units < terms)[:, None] & real[None, :], 0)
+            rights = tl.load(at(right, slots, right_row, columns), real[:, None] & (columns < width), 0)
+            total = tl.dot(lefts, rights, total)
         put(
             out + expert * out_expert,
             units,
@@ -109,12 +111,18 @@ TUNED = {multiply: autotuned(multiply, "w_in"), multiply_transposed: autotuned(m
 _tuned_shapes: set[tuple] = set()
 
 
-def run_gemm(gemm, few_tile, tiles_for, slots, reads, out, **values):
+def kind_of_tile(rows, width, slots):
+    if len(slots) <= FEW_SLOTS * slots.num_experts or rows.itemsize > 2:
+        return "few"
+    return "odd" if rows.shape[1] % 16 or width % 16 else "large"
+
+
+def run_gemm(gemm, kind, few_tile, tiles_for, slots, reads, out, **values):
     """The autotuner times a few tiles once for each weight's shape, never for a number of tokens."""
     shape = gemm, out.dtype, values["terms"], values["width"], values.get("w_in")
     may_tune = len(slots) * values["terms"] * values["width"] >= WORTH_TUNING and not is_capturing(out)
-    if len(slots) <= FEW_SLOTS * slots.num_experts or out.itemsize > 2:
-        values |= few_tile._asdict()
+    if kind != "large":
+        values |= (few_tile if kind == "few" else ODD_TILE)._asdict()
     elif torch.are_deterministic_algorithms_enabled() or not (may_tune or shape in _tuned_shapes):
         values |= TILES[0]._asdict()
     else:
@@ -133,27 +141,33 @@ def run_gemm(gemm, few_tile, tiles_for, slots, reads, out, **values):
 def is_worthwhile(values, weight, slots):
     """float32 has no tensor cores here, so cuBLAS wins unless its loop would have to wait for the counts."""
     few = len(slots) <= FEW_SLOTS * slots.num_experts
-    return values.itemsize == 2 or slots.known_counts is None and (few or not slots.may_wait or is_capturing(values))
+    spares_a_wait = slots.known_counts is None and (few or not slots.may_wait or is_capturing(values))
+    return is_plain(weight) and (values.itemsize == 2 or spares_a_wait)
 
 
-@kernel(gemm_trials, is_worthwhile)
+@kernel(gemm_trials, is_worthwhile, lambda values, weight, slots: kind_of_tile(values, weight.shape[2], slots))
 def grouped_gemm(values, weight, slots):
     x, (count, terms, width), size = in_rows(values), weight.shape, len(slots)
     out = x.new_empty(size, width)
     return run_gemm(
-        multiply, FEW_ROWS_TILE, lambda rows: size // rows + min(count, size), slots, {"x": x, "weight": weight}, out,
-        terms=terms, width=width, x_row=x.stride(0), out_row=out.stride(0),
+        multiply, kind_of_tile(x, width, slots), FEW_ROWS_TILE, lambda rows: size // rows + min(count, size), slots,
+        {"x": x, "weight": weight}, out, terms=terms, width=width, x_row=x.stride(0), out_row=out.stride(0),
         **dict(zip(("w_expert", "w_in", "w_out"), weight.stride())),
         PADDED=max(32, power_of_two(count)),  # shadows vary in number
     )  # fmt: skip
 
 
-@kernel(weight_grad_trials, lambda left, right, slots, scale: left.itemsize == 2)
+@kernel(
+    weight_grad_trials,
+    lambda left, right, slots, scale: left.itemsize == 2,
+    lambda left, right, slots, scale: kind_of_tile(left, right.shape[1], slots),
+)
 def grouped_weight_grad(left, right, slots, scale):
     left, right, count, terms, width = in_rows(left), in_rows(right), slots.num_experts, left.shape[1], right.shape[1]
     out = left.new_empty(count, terms, width)
     return run_gemm(
-        multiply_transposed, FEW_TERMS_TILE, lambda rows: count * ceil_div(terms, rows), slots,
+        multiply_transposed, kind_of_tile(left, width, slots), FEW_TERMS_TILE,
+        lambda rows: count * ceil_div(terms, rows), slots,
         {"left": left, "right": right}, out, scale=float(scale), terms=terms, width=width,
         left_row=left.stride(0), right_row=right.stride(0), out_expert=out.stride(0),
     )  # fmt: skip

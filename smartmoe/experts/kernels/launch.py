@@ -1,10 +1,10 @@
 """What a kernel declares, and the one place that starts Triton programs. Importing it needs no Triton."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from smartmoe.experts.kernels.samples import Samples
 
@@ -13,12 +13,15 @@ Trials = Callable[[Samples], Iterator[tuple[Any, ...]]]
 
 class Kernel(NamedTuple):
     run: Callable[..., Any]  # takes its reference's arguments
-    trials: Trials  # arguments on which to compare the two; first use tries only the first
+    trials: Trials  # arguments on which to compare the two
     fits: Callable[..., object]  # whether it can take a call's arguments
+    variant: Callable[..., Hashable]  # which part of its code they reach; first use runs one trial that does too
 
 
-def kernel(trials: Trials, fits: Callable[..., object] = lambda *_: True) -> Callable[[Callable[..., Any]], Kernel]:
-    return lambda run: Kernel(run, trials, fits)
+def kernel(
+    trials: Trials, fits: Callable[..., object] = lambda *_: True, variant: Callable[..., Hashable] = lambda *_: None
+) -> Callable[[Callable[..., Any]], Kernel]:
+    return lambda run: Kernel(run, trials, fits, variant)
 
 
 class LaunchError(RuntimeError):
@@ -30,7 +33,8 @@ def start(program: Any, grid: Any, reads: dict[str, Any], writes: dict[str, Any]
     output: Tensor = next(tensor for tensor in writes.values() if tensor is not None)
     try:
         with torch.cuda.device_of(output):
-            program[grid if callable(grid) else (grid,)](**reads, **writes, **values)
+            # Triton 3.9 warns unless it is told whether to fuse multiplications with additions.
+            program[grid if callable(grid) else (grid,)](**reads, **writes, **values, enable_fp_fusion=True)
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
@@ -45,9 +49,16 @@ def power_of_two(size: int) -> int:
     return 1 << max(0, size - 1).bit_length()
 
 
+def is_plain(tensor: Tensor) -> bool:
+    """A subclass may only wrap its data, as the result of an asynchronous collective does. Its address is then 0."""
+    return type(tensor) in (Tensor, nn.Parameter)
+
+
 def in_rows(matrix: Any) -> Any:
     """The programs take any distance between rows, but a row's elements must be neighbours."""
-    return matrix if matrix is None or matrix.stride(1) == 1 else matrix.contiguous()
+    if matrix is None or is_plain(matrix) and (matrix.stride(1) == 1 or matrix.is_contiguous()):
+        return matrix
+    return torch.empty(matrix.shape, dtype=matrix.dtype, device=matrix.device).copy_(matrix)
 
 
 def row_stride(matrix: Tensor | None) -> int:

@@ -189,7 +189,7 @@ def packs_rows(parts, slots, columns, scales):
     return len(parts) <= 3 and all(part.ndim == 2 for part in parts) and tails_fit
 
 
-@kernel(pack_trials, packs_rows)
+@kernel(pack_trials, packs_rows, lambda parts, slots, columns, scales: scales is None)
 def pack(parts, slots, columns, scales):
     x, second, third, *_ = [in_rows(part) for part in parts] + [None, None]
     writes = dict(zip(("out", "second_out", "third_out"), (*columns, None, None)), scales=scales)

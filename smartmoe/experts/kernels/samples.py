@@ -1,6 +1,7 @@
 """Small seeded inputs on which a kernel is compared with its reference."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -19,6 +20,10 @@ class Samples:
     def normal(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         values = torch.randn(shape, generator=self.generator, dtype=torch.float32, device="cpu")
         return values.to(self.device, dtype or self.dtype)
+
+    def coarse(self, *shape: int) -> Tensor:
+        """Values that TF32 holds exactly, so that a product does not depend on whether the user has allowed it."""
+        return self.normal(*shape, dtype=torch.bfloat16).to(self.dtype)
 
     def strided(self, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
         """Rows that lie apart, as in a wire buffer."""
@@ -39,8 +44,9 @@ class Samples:
 def gemm_trials(samples: Samples) -> Iterator[tuple[Any, ...]]:
     for rows, terms, width in (150, 320, 192), (150, 77, 35), (3, 64, 48):
         slots = samples.slots(rows, 2)
-        yield samples.normal(len(slots), terms), samples.normal(EXPERTS, width, terms).mT, slots
-        yield samples.normal(len(slots), terms), samples.normal(EXPERTS, terms, width), slots
+        for weight in samples.coarse(EXPERTS, width, terms).mT, samples.coarse(EXPERTS, terms, width):
+            # float32 has a kernel only for counts that the host does not know.
+            yield samples.coarse(len(slots), terms), weight, replace(slots, known_counts=None)
 
 
 def weight_grad_trials(samples: Samples, among: tuple[int, ...] = IDLE_AND_HOT) -> Iterator[tuple[Any, ...]]:

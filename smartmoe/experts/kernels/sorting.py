@@ -121,6 +121,10 @@ def sort(keys, scores, table, nowhere, chunks, counts):
     return slots
 
 
+def is_one_run(keys, *_):
+    return keys.numel() <= SHORTEST_RUN
+
+
 def by_expert_trials(samples):
     table = torch.tensor([4, 1, 1, 4, 3, 1, 0], device=samples.device)
     for height, top_k in (300, 3), (5, 1):
@@ -128,7 +132,7 @@ def by_expert_trials(samples):
         yield keys, scores, table, 4, table[keys].flatten().bincount(minlength=4).tolist()[:4]
 
 
-@kernel(by_expert_trials, lambda keys, scores, table, count, counts: keys.numel() and count < MOST_BINS)
+@kernel(by_expert_trials, lambda keys, scores, table, count, counts: keys.numel() and count < MOST_BINS, is_one_run)
 def sort_by_expert(keys, scores, table, count, counts):
     return sort(keys, scores, table, count, 1, counts)
 
@@ -142,6 +146,6 @@ def by_rank_trials(samples):
         yield keys, table, 3, [count for each in range(chunks) for count in needs[chunk == each].sum(0).tolist()]
 
 
-@kernel(by_rank_trials, lambda keys, table, ranks, counts: keys.numel() and len(counts) < MOST_BINS)
+@kernel(by_rank_trials, lambda keys, table, ranks, counts: keys.numel() and len(counts) < MOST_BINS, is_one_run)
 def sort_by_rank(keys, table, ranks, counts):
     return sort(keys, None, table, ranks, len(counts) // ranks, counts)

@@ -1,13 +1,13 @@
 """Compare a kernel with its reference implementation on the device at hand."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from itertools import islice
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from smartmoe.experts.kernels.launch import Kernel, LaunchError
+from smartmoe.experts.kernels.launch import Kernel
 from smartmoe.experts.kernels.samples import Samples
 from smartmoe.experts.slots import Slots
 
@@ -32,20 +32,27 @@ def disagreement(
 
     The first argument is left out, since a reference may use it as scratch space.
     """
-    copies = [islice(kernel.trials(Samples(device, dtype)), trials) for _ in range(3)]
-    for number, arguments in enumerate(zip(*copies)):
-        if not kernel.fits(*arguments[0]):
-            continue
+    copies = zip(*(kernel.trials(Samples(device, dtype)) for _ in range(3)))
+    for number, (*twice, last) in enumerate(islice((each for each in copies if kernel.fits(*each[0])), trials)):
         try:
-            runs = [(run(*args), args[1:]) for run, args in zip((kernel.run, kernel.run, reference), arguments)]
-        except LaunchError as error:
+            runs = [(kernel.run(*args), args[1:]) for args in twice]
+        except torch.OutOfMemoryError:
+            raise
+        except RuntimeError as error:  # such as a `LaunchError`, or a `grouped_mm` that was not built for this GPU
             return str(error)
+        runs.append((reference(*last), last[1:]))
         for index, (got, again, want) in enumerate(zip(*map(tensors_in, runs), strict=True)):
             if not is_close(got, want, dtype):
                 return f"tensor {index} of trial {number} differs from the reference's"
             if not torch.equal(got, again):
                 return f"tensor {index} of trial {number} changes from run to run"
     return None
+
+
+def only_variant(kernel: Kernel, variant: Hashable) -> Kernel:
+    return kernel._replace(
+        trials=lambda samples: (each for each in kernel.trials(samples) if kernel.variant(*each) == variant)
+    )
 
 
 def is_close(got: Tensor, want: Tensor, dtype: torch.dtype) -> bool:
