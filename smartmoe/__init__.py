@@ -9,7 +9,7 @@ from smartmoe.experts.activations import Pure
 from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.layers import FMoE
-from smartmoe.layers.balance import balance_loss, load_statistics
+from smartmoe.layers.balance import attach_balance_loss, balance_loss, load_statistics
 from smartmoe.layers.padding import follow_attention_mask
 from smartmoe.layers.serving import serving
 from smartmoe.parallel import patches
@@ -44,6 +44,7 @@ __all__ = [
     "Pure",
     "RoutedExperts",
     "StackedMLP",
+    "attach_balance_loss",
     "balance_loss",
     "clip_grad_norm_",
     "follow_attention_mask",

@@ -8,11 +8,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from smartmoe.gates.attached import Attachment
 from smartmoe.gates.losses import BackwardHook, Loss, Losses, total
+from smartmoe.gates.recompute import awaits_backward
 
 
 class BaseGate(nn.Module):
     """`forward(x [S, d])` returns global expert ids [S, k], with -1 for a dropped slot, and scores [S, k]."""
+
+    _attachment: Attachment | None = None
 
     def __init__(self, num_expert: int, world_size: int) -> None:
         super().__init__()
@@ -65,8 +69,36 @@ def _end_call(gate: BaseGate, _: object, routing: Any) -> tuple[Tensor, ...] | N
     if routing is None:  # forward has raised
         gate._losses.cancel_call()
         return None
+    scores = _scores_of(routing)
+    if gate._attachment is None or not awaits_backward():
+        scores = gate._losses.end_call(scores)
+    elif loss := gate._losses.end_attached_call():
+        scores = gate._attachment.join(gate, scores, loss)
+    return _with_scores(routing, scores)
+
+
+def attach(gate: Any, attachment: Attachment) -> None:
+    """A gate with a `get_loss` of its own is asked for its loss after each call."""
+    if getattr(type(gate), "get_loss", None) is BaseGate.get_loss:
+        gate._attachment = attachment
+        return
+    if not hasattr(gate, "_own_loss_attachment"):
+        gate.register_forward_hook(_attach_own_loss)
+    gate._own_loss_attachment = attachment
+
+
+@torch._disable_dynamo
+def _attach_own_loss(gate: Any, _: object, routing: Any) -> tuple[Tensor, ...] | None:
+    return _with_scores(routing, gate._own_loss_attachment.join(gate, _scores_of(routing), Loss(gate.get_loss())))
+
+
+def _scores_of(routing: Any) -> Tensor | None:
     is_pair = isinstance(routing, tuple | list) and len(routing) > 1 and isinstance(routing[1], Tensor)
-    scores = gate._losses.end_call(routing[1] if is_pair else None)
-    if not is_pair or scores is routing[1]:
+    return routing[1] if is_pair else None
+
+
+def _with_scores(routing: Any, scores: Tensor | None) -> tuple[Tensor, ...] | None:
+    """What a forward hook returns, which is None if nothing has changed."""
+    if scores is None or scores is routing[1]:
         return None
     return getattr(routing, "_make", type(routing))([routing[0], scores, *routing[2:]])  # a named tuple stays one

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
-from smartmoe.gates.recompute import Debt, Debts, awaits_backward, recomputation
+from smartmoe.gates.recompute import CALLS_IN_FLIGHT, Debt, Debts, awaits_backward, recomputation
 from smartmoe.trace.unobserved import unobserved
 
 MOST_ABANDONED = 8  # losses of calls whose output was dropped before any backward. Each keeps a forward's activations
@@ -139,6 +139,7 @@ class Losses:
         self.running, self.debts = RunningCall(), Debts()
         self.with_graph: list[Loss] = []
         self.without_graph: list[Loss] = []  # the sum of the earlier ones, and the latest
+        self.attached: list[Loss] = []  # values only, for the program to log
         self.recomputed: list[Loss] = []
         self.recomputed_in: object = None
 
@@ -148,7 +149,7 @@ class Losses:
     def _visible(self) -> list[list[Loss]]:
         if self.running.losses is not None:
             return [self.running.losses]
-        return [self.recomputed] if recomputing() else [self.with_graph, self.without_graph]
+        return [self.recomputed] if recomputing() else [self.with_graph, self.attached, self.without_graph]
 
     def waiting(self) -> list[Loss]:
         alive = ([loss for loss in losses if loss.value is not None] for losses in self._visible())
@@ -179,13 +180,22 @@ class Losses:
             self._drop_lapsed()
         return self._keep(made[0], scores) if made else scores
 
+    def end_attached_call(self) -> Loss | None:
+        """Returns the call's loss, for the caller to put into the backward pass."""
+        made, self.running.losses = self.running.losses, None
+        if made and not recomputing():
+            self._drop_lapsed()
+            made[0].step = optimizer_steps().taken
+            self.attached = [*self.attached[-CALLS_IN_FLIGHT:], made[0]]
+        return made[0] if made else None
+
     def cancel_call(self) -> None:
         self.running.losses = None
 
     def _drop_lapsed(self) -> None:
         if len(self.with_graph) > MOST_ABANDONED:
             evict([loss for loss in self.with_graph if loss.is_abandoned][:-MOST_ABANDONED])
-        for losses in self.with_graph, self.without_graph:
+        for losses in self.with_graph, self.attached, self.without_graph:
             if losses and any(loss.is_stale for loss in losses):
                 losses[:] = [loss for loss in losses if not loss.is_stale]
 

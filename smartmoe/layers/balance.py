@@ -7,6 +7,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from smartmoe.gates import BaseGate
+from smartmoe.gates.attached import Attachment, Weight
+from smartmoe.gates.base_gate import attach
 from smartmoe.gates.utils import precise
 from smartmoe.layers.padding import PaddingAware
 from smartmoe.routed import RoutedExperts, routed_layers
@@ -17,6 +19,25 @@ def balance_loss(model: nn.Module, clear: bool = True) -> Tensor:
     losses = (gate.get_loss() if clear else gate.get_loss(clear=False) for gate in _gates(model))
     terms = [precise(loss) if loss.ndim == 0 else precise(loss).sum() for loss in losses if loss is not None]
     return sum(terms[1:], terms[0].clone()) if terms else torch.zeros((), device=_device(model))
+
+
+def attach_balance_loss(model: nn.Module, weight: Weight, *, scaler: torch.amp.GradScaler | None = None) -> None:
+    """From now on each gate's loss, times `weight`, joins the backward pass without being collected.
+
+    A gate cannot see how the program scales its loss. So pass the loss `scaler`, if there is one, and put any other
+    factor into `weight`. That may be a function without arguments, which is called during backward. Calling this again
+    replaces both. `balance_loss` then gives the losses' value without a gradient, for logging.
+    """
+    if not (callable(weight) or isinstance(weight, int | float) or (isinstance(weight, Tensor) and weight.ndim == 0)):
+        raise TypeError(f"weight must be a number, or a function that returns one, not {weight!r}")
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise TypeError(f"scaler must be a GradScaler, not {scaler!r}")
+    gates = _gates(model)
+    if not gates and any(routed_layers(model)):  # a pipeline stage may well have neither
+        raise ValueError("the model's MoE layers have no gate with a loss: derive your router from gates.BaseGate")
+    attachment = Attachment(weight, scaler)
+    for gate in gates:
+        attach(gate, attachment)
 
 
 def _gates(model: nn.Module) -> list[Any]:

@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from smartmoe.parallel.experts import (
     layers_with_experts,
+    live_spread_layers,
     memory_of,
     model_of,
-    owners,
     require_experts_on_every_rank,
     spread_parameters,
 )
@@ -29,22 +29,40 @@ _MEASURED_LOCALLY: dict[tuple[Hashable, ...], float] = {}  # the latest part of 
 
 @torch.no_grad()
 def clip_grad_norm_(
-    model: nn.Module, max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+    model: nn.Module,
+    max_norm: float,
+    norm_type: float = 2.0,
+    error_if_nonfinite: bool = False,
+    *,
+    pipeline_group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """As torch's function, but given the model. Call it on all ranks once the gradients are reduced.
 
+    In a pipeline, `model` holds this rank's stages, and `pipeline_group` has one rank of each stage.
     Returns the norm before clipping, which is the same on every rank.
     """
     if not isinstance(model, nn.Module):
         raise TypeError("pass the model, not its parameters: only the model tells which of them are experts")
-    layer_of = owners(model)
+    if not isinstance(pipeline_group, dist.ProcessGroup | None):
+        raise TypeError(f"pipeline_group must be a process group, such as mesh.get_group('pp'), not {pipeline_group!r}")
+    modules = set(model.modules())
+    layers = [layer for _, layer in layers_with_experts(model)]
+    layers += [layer for layer in live_spread_layers() if layer.experts in modules and layer not in modules]
+    layer_of = {p: layer for layer in layers for p in layer.experts.parameters()}
     # The collectives follow from the layers and parameters, which the ranks agree on, and never from the gradients.
-    gradients: Gradients = {group: [] for group in (None, *(layer.group for _, layer in layers_with_experts(model)))}
+    gradients: Gradients = {group: [] for group in (None, *(layer.group for layer in layers))}
     for p in model.parameters():
-        gradients[layer_of[p].group if p in layer_of else None].append((p.grad, shard_groups(p)))
-    norm = total_norm(gradients, next(model.parameters(), torch.zeros(())), norm_type, error_if_nonfinite)
+        gradients[layer_of[p].group if p in layer_of else None].append((_placed_like(p), shard_groups(p)))
+    like = next(model.parameters(), torch.zeros(()))
+    norm = total_norm(gradients, like, norm_type, error_if_nonfinite, pipeline_group)
     scale_down([p.grad for p in model.parameters() if p.grad is not None], max_norm, norm)
     return norm
+
+
+def _placed_like(parameter: Any) -> Tensor | None:
+    """The gradient. Under sequence parallelism a rank holds one term of it, whose norm tells nothing of the sum's."""
+    differs = is_sharded(parameter.grad) and parameter.grad.placements != parameter.placements
+    return parameter.grad.redistribute(placements=parameter.placements) if differs else parameter.grad
 
 
 def get_total_norm(
@@ -143,7 +161,9 @@ def _norm_over_ranks(
 
 
 @torch._disable_dynamo  # it would trace the collectives into ones that take no scalars
-def total_norm(gradients: Gradients, like: Tensor, order: float, error_if_nonfinite: bool) -> Tensor:
+def total_norm(
+    gradients: Gradients, like: Tensor, order: float, error_if_nonfinite: bool, stages: dist.ProcessGroup | None = None
+) -> Tensor:
     """On the device of `like`, and in its dtype or float32."""
     if not (order := float(order)) > 0:
         raise ValueError(f"norm_type must be positive, not {order}")
@@ -156,6 +176,8 @@ def total_norm(gradients: Gradients, like: Tensor, order: float, error_if_nonfin
         norms = [_across(shards, _norm(alike, order, zero), order) for shards, alike in by_sharding.items()]
         totals.append(_across([group] if group else [], _combined([zero, *norms], order), order))
     norm = _combined(totals, order)
+    if stages is not None:  # whose dtypes may differ
+        norm = _across([stages], norm.double(), order).to(zero)
     if error_if_nonfinite and not norm.isfinite():
         raise RuntimeError(f"the gradients' total norm is {norm.item()}, so they cannot be clipped")
     return norm

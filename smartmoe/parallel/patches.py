@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from smartmoe.gates import losses, selection_bias
+from smartmoe.gates import attached, losses, selection_bias
 from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, tensor_parallel
 from smartmoe.parallel.state import dtensors, share
 from smartmoe.parallel.state import model as model_state
@@ -134,6 +134,15 @@ SKIPPED_STEPS = Patch(
     "bfloat16, which needs no loss scaling",
 )
 
+# A scaler that an attached balance loss was not told of would shrink that loss's gradient to almost nothing.
+OTHER_SCALERS = Patch(
+    "torch.amp:GradScaler.step",
+    ("self", "optimizer"),
+    attached.refuse_other_scalers,
+    ("torch.amp:GradScaler.step",),
+    "bfloat16, which needs no loss scaling",
+)
+
 # Zero-bubble schedules would drop the gradients of every FSDP2 unit that was sharded again after its forward.
 PIPELINE_STAGE = Patch(
     "torch.distributed.pipelining.stage:_PipelineStageBase.backward_maybe_with_nosync",
@@ -177,6 +186,7 @@ def attach() -> None:
     HOOKS.saved += [_on_save, sharing.note_saved, model_state.after_saving]
     HOOKS.loading += [model_state.before_loading, sharing.note_loading]
     selection_bias.ON_FIRST_USE.append(_watch_steps)
+    attached.ON_FIRST_USE.append(partial(install, OTHER_SCALERS))
     losses.ON_FIRST_USE.append(register_optimizer_step_post_hook)  # a loss from before a step is of the old weights
     model_state.ON_FSDP += [partial(install, BROADCAST_STATE), partial(install, LOAD_IN_PLACE)]
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
