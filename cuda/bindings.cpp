@@ -55,6 +55,7 @@ void bind_manager(py::module_& module) {
             manager.read(lane, memory_at(source), memory_at(destination), bytes);
           },
           WithoutGil())
+      .def("suspend_timeout", &StreamManager::suspend_timeout)
       .def("watch", &StreamManager::watch, WithoutGil())
       .def("abort", &StreamManager::abort, WithoutGil())
       .def("close", &StreamManager::close, WithoutGil());

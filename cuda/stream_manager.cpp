@@ -182,7 +182,8 @@ bool StreamManager::any_busy() {
   const auto lanes = lanes_;
   lock.unlock();
   bool busy = false;
-  for (const auto& lane : lanes) busy |= lane && lane->busy(timeout_);
+  const Seconds timeout = timeout_suspended_ ? Seconds::max() : timeout_;
+  for (const auto& lane : lanes) busy |= lane && lane->busy(timeout);
   return busy;
 }
 

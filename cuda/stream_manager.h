@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <atomic>
 #include <condition_variable>
 #include <future>
 #include <optional>
@@ -32,6 +33,9 @@ class StreamManager {
   // that the host cannot use their results, and then call `abort`. If it does not, the abort comes a little later.
   std::optional<std::string> watch();
 
+  // While the timeout is suspended a transfer may wait for any length of time. NCCL's own errors still end it.
+  void suspend_timeout(bool suspended) { timeout_suspended_ = suspended; }
+
   void abort(const std::string& reason);
 
   // Lets the transfers in flight finish, since the peers need them, and then frees the lanes.
@@ -50,6 +54,7 @@ class StreamManager {
 
   Device& device_;
   const Seconds timeout_;
+  std::atomic<bool> timeout_suspended_ = false;
   const std::function<void()> check_interrupt_;
 
   std::mutex mutex_;  // for all below

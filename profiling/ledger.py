@@ -40,7 +40,7 @@ from smartmoe.gates import TopKGate
 from smartmoe.planner.costs import Costs, Speed
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
 from smartmoe.planner.placement import Placement
-from smartmoe.transport import group
+from smartmoe.transport import connection, group
 from smartmoe.transport.handshake import HEADER
 from smartmoe.transport.interface import Transfer, Transport
 from smartmoe.transport.link import Link
@@ -171,7 +171,8 @@ def on_h100s(ledger: Ledger, ranks: int, counting: bool) -> Iterator[None]:
         (choice, "unavailable", lambda device: None),
         (choice, "disagreement", lambda *_: None),
         (launch, "start", ledger.add_program if counting else lambda *_, **__: None),
-        (group, "open_transport", lambda *_: Mirror(ledger)),
+        (group, "Hosts", mock.Mock()),  # they agree without the device
+        (connection, "open_transport", lambda *_: Mirror(ledger)),
     ]
     with ExitStack() as stack:
         for change in changes:

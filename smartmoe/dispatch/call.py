@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from smartmoe.dispatch.history import History, in_reentrant_forward
+from smartmoe.dispatch.history import History, in_reentrant_forward, recomputing
 from smartmoe.dispatch.settings import Settings
 from smartmoe.experts import ops
 from smartmoe.experts.interface import Experts
@@ -140,6 +140,7 @@ class Call:
         return (
             ("layer", self.layer[0]),
             ("the layer's place in the order of construction", self.layer[1]),
+            ("being recomputed in a backward", recomputing()),
             ("the number of experts", self.placement.num_experts),
             ("the input's width", self.x.shape[1]),
             ("top-k", self.keys.shape[1]),

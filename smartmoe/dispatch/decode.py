@@ -1,4 +1,4 @@
-"""Small batches without gradients. The first message carries the rows themselves, which saves a round trip.
+"""Small batches without gradients. The handshake carries the rows themselves, which saves a round trip.
 
 Every rank gets every token, computes its own experts' share, and returns one partial sum for each. All rows share
 one batch: the time goes into reading weights, and computing own tokens apart would read them twice.

@@ -40,6 +40,7 @@ class Saved:
     call: Call
     plan: Plan
     dispatcher: Dispatcher | None = None
+    number: int = 0  # by which the ranks know this forward
     tapes: dict[Batch, Tape] = field(default_factory=dict)
     borrowed: list[Tensor] = field(default_factory=list)  # the shadows' weights
 
@@ -72,7 +73,8 @@ def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights,
         return (call.no_output(len(x)) if output is None else output).to(call.output_dtype), saved
 
     assert call.ep_group is not None
-    with exchanging(call, plan, "forward"), call.ep_group.transport.computing() as on_callers_stream:
+    saved.number = call.ep_group.number_forward() if keep else 0
+    with exchanging(call, plan), call.ep_group.transport.computing() as on_callers_stream:
         shadows = Shadows(call, weights, plan.loan, backward=False) if plan.loan else None
         saved.dispatcher = Dispatcher(call, plan)
         exchange = Exchange(saved.dispatcher, *call.formats(backward=False))
@@ -130,7 +132,7 @@ def backward(saved: Saved, grad: Tensor, weights: Weights, wanted: Sequence[bool
         x_grad, score_grad = compute(LEAD, weights, grad, None) if tapes else zeros(len(grad))
         return x_grad.to(call.x.dtype), score_grad, weight_grads(weights, held, wanted)
 
-    with exchanging(call, plan, "backward"):
+    with exchanging(call, plan, backward_of=saved.number):
         shadows = Shadows(call, weights, plan.loan, backward=True) if plan.loan and any(wanted) else None
         exchange = Exchange(saved.dispatcher, *call.formats(backward=True))
         exchange.dispatch(grad)
@@ -154,10 +156,12 @@ def backward(saved: Saved, grad: Tensor, weights: Weights, wanted: Sequence[bool
 
 
 @contextmanager
-def exchanging(call: Call, plan: Plan, direction: str) -> Iterator[None]:
-    assert call.ep_group is not None
-    reserved = nullcontext() if plan.merged else sms_reserved_for_exchange(call.ep_group.device, len(plan.next_ranks))
-    with call.ep_group.guarded(f"{call.name}, {direction}"), reserved:
+def exchanging(call: Call, plan: Plan, backward_of: int = 0) -> Iterator[None]:
+    ep_group = call.ep_group
+    assert ep_group is not None
+    in_step = ep_group.backward_of(call.name, backward_of) if backward_of else ep_group.guarded(f"{call.name}, forward")
+    reserved = nullcontext() if plan.merged else sms_reserved_for_exchange(ep_group.device, len(plan.next_ranks))
+    with in_step, reserved:
         yield
 
 

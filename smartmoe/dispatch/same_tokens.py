@@ -1,7 +1,7 @@
 """All ranks hold the same tokens: each computes its own experts, and one sum over the ranks completes the output."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -9,30 +9,45 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from smartmoe.dispatch.call import Call, Gradients, Payload
+from smartmoe.dispatch.call import Call, Gradients, Notes, Payload
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import Handshake, State, as_words, told_to_all
 
-INLINE_BYTES = 1 << 15  # a partial sum this small rides in the first message
+INLINE_BYTES = 1 << 15  # a partial sum this small rides in the handshake
+
+
+@dataclass
+class Forward:
+    """What the backward needs to know, some of which only the handshake at the forward's end tells."""
+
+    ep_group: ExpertGroup
+    name: str
+    number: int = 0
 
 
 class SumOfGradients(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, group: dist.ProcessGroup, *inputs: Tensor) -> tuple[Tensor, ...]:
-        ctx.group = group
+    def forward(ctx: Any, forward: Forward, *inputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.its_forward = forward
         return tuple(each.view_as(each) for each in inputs)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        sums = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
-        for total in sums:
-            dist.all_reduce(total, group=ctx.group)
+        forward = ctx.its_forward
+        with forward.ep_group.turn:
+            with forward.ep_group.backward_of(forward.name, forward.number):  # an all-reduce cannot be isolated
+                sums = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
+            for work in [
+                dist.all_reduce(total, group=forward.ep_group.process_group(), async_op=True) for total in sums
+            ]:
+                work.wait()
         return None, *sums
 
 
 class SumOfOutputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, partial: Tensor, call: Call, ep_group: ExpertGroup, bound: int | None) -> Tensor:
+    def forward(ctx: Any, partial: Tensor, call: Call, forward: Forward, notes: Notes, bound: int | None) -> Tensor:
+        ep_group = forward.ep_group
         rows = partial if bound is None else F.pad(partial, (0, 0, 0, bound - len(partial)))
         inline = rows.nbytes <= INLINE_BYTES
         subject = (*call.subject(), ("the number of tokens, with same_tokens=True,", len(partial)))
@@ -40,8 +55,10 @@ class SumOfOutputs(torch.autograd.Function):
         routing = (call.keys * torch.arange(1, len(partial) + 1, device=partial.device)[:, None]).sum().view(1)
         payload = torch.cat([routing, as_words(rows)]) if inline else routing
         state = State.BOUNDED if bound else State.CALLING
-        handshake = ep_group.handshake(call.name, subject, call.notes(Payload.NOTHING), payload, state, bool(bound))
+        handshake = ep_group.handshake(call.name, subject, notes, payload, state, bool(bound))
         require_same_routing(call, handshake, routing)
+        if any(Notes(*each).gradients == Gradients.NEEDED for each in handshake.notes):
+            forward.number = ep_group.number_forward()
         if inline:
             parts = handshake.payloads[:, 1:].view(partial.dtype)[:, : partial.numel()]
             return parts.unflatten(1, partial.shape).sum(0, dtype=partial.dtype)  # CUDA's autocast would widen it
@@ -50,8 +67,8 @@ class SumOfOutputs(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        return grad, None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return grad, None, None, None, None
 
 
 def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> None:
@@ -65,11 +82,11 @@ def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> N
 
 
 def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[[Call], Tensor]) -> Tensor:
-    x, scores = call.x, call.scores
+    x, scores, forward = call.x, call.scores, Forward(ep_group, call.name)
     if call.gradients == Gradients.NEEDED:
-        x, scores = SumOfGradients.apply(ep_group.process_group(), x, scores)
+        x, scores = SumOfGradients.apply(forward, x, scores)
     try:
         partial = run_locally(replace(call, x=x, scores=scores))
     except (ValueError, RuntimeError) as error:
         ep_group.refuse(error)
-    return SumOfOutputs.apply(partial, call, ep_group, call.bound)
+    return SumOfOutputs.apply(partial, call, forward, call.notes(Payload.NOTHING), call.bound)

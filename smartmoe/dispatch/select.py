@@ -41,9 +41,11 @@ def run(call: Call) -> Tensor:
     if ep_group is None:
         output = run_locally(call)
     elif call.settings.same_tokens:
-        output = run_on_same_tokens(call, ep_group, run_locally)
+        with ep_group.turn:
+            output = run_on_same_tokens(call, ep_group, run_locally)
     else:
-        output = run_across_ranks(call, ep_group)
+        with ep_group.turn:
+            output = run_across_ranks(call, ep_group)
     call.meanwhile.finish()
     return output
 

@@ -1,7 +1,8 @@
 """Lets ranks run different numbers of forward passes."""
 
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
 from torch import nn
@@ -14,25 +15,46 @@ from smartmoe.transport.handshake import State
 
 @contextmanager
 def serving(model: nn.Module) -> Iterator[None]:
-    """On leaving the block, keep serving this rank's experts until all ranks have left it. For inference only."""
+    """On leaving the block, keep serving this rank's experts until all ranks have left it. For inference only.
+
+    The ranks wait for each other's calls for any length of time, so the block may hold a whole server.
+    """
+    layers, ep_group = spread_layers(model)
+    if ep_group is None:
+        yield
+        return
+    with ep_group.turn:
+        by_number = {ep_group.identify(layer, layer.serial)[0]: layer for layer in layers}
+        outermost = not ep_group.serving  # only that block may release the idle ranks
+        ep_group.serving.append(thread := threading.get_ident())
+    try:
+        yield
+        if outermost and len(ep_group.serving) > 1:
+            raise RuntimeError("another thread is still in serving(): open one block round all of the server's threads")
+    except Exception as error:
+        if outermost:
+            ep_group.refuse(error)
+        raise
+    finally:
+        ep_group.serving.remove(thread)
+    if outermost:
+        with ep_group.turn:
+            while serve_once(ep_group, by_number):
+                pass
+
+
+def in_turn(model: nn.Module) -> AbstractContextManager[object]:
+    """Keeps this rank's other threads out of the model's layers, so that a request's calls stay together."""
+    ep_group = spread_layers(model)[1]
+    return ep_group.turn if ep_group else nullcontext()
+
+
+def spread_layers(model: nn.Module) -> tuple[list[RoutedExperts], ExpertGroup | None]:
     layers = [layer for _, layer in routed_layers(model) if layer.world_size > 1]
     if len({layer.group for layer in layers}) > 1:
         raise ValueError("serving() needs all of the model's MoE layers to use one process group")
     device = next((parameter.device for layer in layers for parameter in layer.parameters()), torch.device("cpu"))
-    ep_group = layers[0].ep_group(device) if layers else None
-    if ep_group is None or ep_group.serving:  # only the outermost block may release the idle ranks
-        yield
-        return
-    by_number = {ep_group.identify(layer, layer.serial)[0]: layer for layer in layers}
-    ep_group.serving = True
-    try:
-        yield
-    except Exception as error:
-        ep_group.refuse(error)
-    finally:
-        ep_group.serving = False
-    while serve_once(ep_group, by_number):
-        pass
+    return layers, layers[0].ep_group(device) if layers else None
 
 
 @torch.no_grad()

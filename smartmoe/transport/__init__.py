@@ -22,7 +22,7 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
         raise ValueError(f"SMARTMOE_TRANSPORT must be c10d or native, not {wanted!r}")
     on_nccl = backend_of(group, device.type) == "nccl" and not torch.version.hip
     if wanted != "native" and not on_nccl:
-        return C10dTransport(group)
+        return C10dTransport(group, device)
     reason = "SMARTMOE_TRANSPORT is c10d" if wanted == "c10d" else native.unavailable()
     failures = torch.tensor(int(reason is not None), device=device)
     dist.all_reduce(failures, group=group)
@@ -33,4 +33,4 @@ def open_transport(group: dist.ProcessGroup, device: torch.device) -> Transport:
         raise RuntimeError(problem)
     if wanted != "c10d":
         warnings.warn(f"{problem}. Using torch.distributed instead.", stacklevel=2)
-    return C10dTransport(group)
+    return C10dTransport(group, device)

@@ -1,18 +1,24 @@
 """The transport made of asynchronous `torch.distributed` calls."""
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from datetime import timedelta
 from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smartmoe.groups import timeout_of
 from smartmoe.transport.interface import Transfer, Transport, TransportError
 
 FIRST_TAG, TAGS = 0x5E000000, 1 << 24  # far from the tags of the program's own messages
+CHANNELS, CHANNEL_TAGS = 1 << 17, 1 << 11  # for isolated transfers; a pass of 256 chunks and two hops has 1,025
+FOREVER = timedelta(days=3650)
 
 
 def attempt(what: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -49,6 +55,8 @@ class PointToPoint(Transfer):
     the next send. Otherwise the two directions of a link take turns.
     """
 
+    timeout = timedelta(0)  # stands for the group's
+
     def __init__(
         self,
         group: dist.ProcessGroup,
@@ -84,7 +92,7 @@ class PointToPoint(Transfer):
     def wait(self) -> Tensor:
         while self.works:
             what, work = self.works.pop(0)
-            attempt(what, work.wait)
+            attempt(what, work.wait, self.timeout)
         return self.incoming
 
 
@@ -110,17 +118,61 @@ class C10dTransport(Transport):
 
     name = "c10d"
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.group = weakref.ref(group)  # destroy_process_group must be able to free it
-        self.serials, self.poster = count(), PostingThread()
+        self.serials, self.poster, self.can_isolate = count(), PostingThread(), device.type == "cpu"
+        self.waits_forever = False
+        self.channel: int | None = None  # a range of tags, while transfers are isolated
+        self.isolated: list[list[tuple[str, dist.Work]]] = []  # the messages of each of those transfers
+        self.abandoned: list[object] = []
+        self.spoiled: set[int] = set()  # the channels in which abandoned messages still wait
+
+    def _live_group(self) -> dist.ProcessGroup:
+        if (group := self.group()) is None:
+            raise TransportError("the process group has been destroyed or aborted")
+        return group
 
     def prepare(self, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0) -> Transfer:
-        group = self.group()
-        if group is None:
-            raise TransportError("the process group has been destroyed or aborted")
-        if incoming.is_cpu:
-            return PointToPoint(group, self.poster, FIRST_TAG + next(self.serials) % TAGS, incoming, receives, sends)
-        return Collective(group, incoming, receives, sends)
+        group = self._live_group()
+        if not incoming.is_cpu:
+            return Collective(group, incoming, receives, sends)
+        if self.channel is None:
+            tag = next(self.serials) % TAGS
+        else:
+            tag = TAGS + self.channel * CHANNEL_TAGS + len(self.isolated)
+        transfer = PointToPoint(group, self.poster, FIRST_TAG + tag, incoming, receives, sends)
+        if self.channel is not None:
+            self.isolated.append(transfer.works)
+        if self.waits_forever:
+            transfer.timeout = FOREVER
+        return transfer
+
+    def isolate(self, number: int | None) -> None:
+        self.channel = None if number is None else self._channel_of(number)
+        if number is not None:
+            self.isolated = []
+
+    def _channel_of(self, number: int) -> int:
+        while number % CHANNELS in self.spoiled:
+            number += CHANNELS // 2 + 1
+        return number % CHANNELS
+
+    def abandon(self, numbers: Collection[int]) -> None:
+        """Ranks that did agree may be in mid-message, and gloo stalls if a message's buffer goes away."""
+        self.spoiled |= {self._channel_of(number) for number in numbers}
+        self.abandoned = [*self.isolated]
+
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        """NCCL takes a transfer's timeout from the group when it starts, and gloo is told at each wait."""
+        group = self._live_group()
+        timeout, self.waits_forever = timeout_of(group), True
+        group.set_timeout(FOREVER)
+        try:
+            yield
+        finally:
+            group.set_timeout(timeout)
+            self.waits_forever = False
 
     def abort(self) -> None:
         """The group is the program's, so it stays; its own timeout ends the peers' waits."""

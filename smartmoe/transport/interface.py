@@ -8,7 +8,7 @@ The contract:
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 from torch import Tensor
@@ -38,6 +38,7 @@ class Transfer(ABC):
 
 class Transport(ABC):
     name: str
+    can_isolate = False  # NCCL pairs transfers by their order alone
     nodes: Nodes  # the group finds them out over lane 0, and sets this before it uses lane 1
 
     @abstractmethod
@@ -55,6 +56,17 @@ class Transport(ABC):
         Yields a factory of contexts that go back to the caller's stream, for work that runs beside the block.
         """
         yield nullcontext
+
+    def isolate(self, number: int | None) -> None:
+        """Until `isolate(None)`, prepare transfers that pair only with those that peers prepare under this `number`."""
+        raise NotImplementedError
+
+    def abandon(self, numbers: Collection[int]) -> None:  # noqa: B027 (only if it can isolate)
+        """Give up the transfers that were isolated under these numbers. All ranks call this with the same."""
+
+    def without_timeout(self) -> AbstractContextManager[object]:
+        """A transfer that starts and is read inside the block waits for any length of time. A lost peer ends it."""
+        return nullcontext()
 
     @abstractmethod
     def abort(self) -> None:

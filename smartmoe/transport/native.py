@@ -108,6 +108,14 @@ class NativeTransport(Transport):
         finally:
             extension().order(self.index, compute, caller.cuda_stream)
 
+    @contextmanager
+    def without_timeout(self) -> Iterator[None]:
+        self.manager.suspend_timeout(True)
+        try:
+            yield
+        finally:
+            self.manager.suspend_timeout(False)
+
     def abort(self) -> None:
         self.manager.abort("the transport was aborted after an earlier error")
 
