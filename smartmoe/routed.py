@@ -1,7 +1,9 @@
 """The gateless core of every layer: tokens go to their experts, on whichever rank, and weighted sums come back."""
 
 import itertools
+import operator
 from collections.abc import Callable, Hashable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NoReturn
@@ -12,15 +14,18 @@ from torch import Tensor, nn
 
 from smartmoe.dispatch import select
 from smartmoe.dispatch.call import DTYPES, Call, Meanwhile
+from smartmoe.dispatch.custom_ops import OpaqueModule, like
 from smartmoe.dispatch.history import History
 from smartmoe.dispatch.settings import Settings
 from smartmoe.experts import ops
-from smartmoe.experts.binding import Stacks, bind
+from smartmoe.experts.binding import Stacks, bind, row_dtype
 from smartmoe.experts.linear import FMoELinear
 from smartmoe.experts.modules import Fused
 from smartmoe.experts.slots import wide
+from smartmoe.experts.stacked import Stacked
 from smartmoe.groups import GroupRef
 from smartmoe.planner.placement import Placement
+from smartmoe.sharded import has_shards
 from smartmoe.trace.ranges import span
 from smartmoe.transport.group import ExpertGroup
 
@@ -33,11 +38,13 @@ class Hooks:
     """Where wrappers and checkpoints attach to all layers, so that the core need not know them.
 
     created: `hook(layer)`, for a new, copied or unpickled layer. A subclass may assign the experts later.
+    before_gate: `hook(layer)`, at the start of a call of a layer whose gate may communicate.
     around_call: `hook(layer, run, x, scores)` returns `run(x, scores)`. The first hook is the outermost.
     saved, loading: `hook(layer, state, prefix, metadata)`, after the layer's `state_dict` and before it loads one.
     """
 
     created: list[Callable[["RoutedExperts"], None]] = field(default_factory=list)
+    before_gate: list[Callable[["RoutedExperts"], None]] = field(default_factory=list)
     around_call: list[Callable[["RoutedExperts", Run, Tensor, Tensor], Tensor]] = field(default_factory=list)
     saved: list[StateHook] = field(default_factory=list)
     loading: list[StateHook] = field(default_factory=list)
@@ -47,7 +54,7 @@ HOOKS = Hooks()
 SERIALS = itertools.count()
 
 
-class RoutedExperts(nn.Module):
+class RoutedExperts(OpaqueModule):
     """`y[s] = sum_j scores[s, j] * expert[expert_ids[s, j]](x[s])`, with the experts shared out over a group's ranks.
 
     `experts` holds this rank's: a `StackedMLP`, an `nn.ModuleList` of modules, or a fused module that is
@@ -135,9 +142,38 @@ class RoutedExperts(nn.Module):
 
     def forward(self, x: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
         """`x [..., d]`, with global `expert_ids [..., k]` (-1 for none) and their `scores [..., k]`."""
+        if torch.compiler.is_dynamo_compiling():
+            return self.as_operator("_forward", x, expert_ids, scores)
+        return self._forward(x, expert_ids, scores)
+
+    def _forward(self, x: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
         if x.ndim > 2 and x.shape[:-1] == expert_ids.shape[:-1] == scores.shape[:-1]:
             return self.route(*(each.flatten(0, -2) for each in (x, expert_ids, scores))).unflatten(0, x.shape[:-1])
         return self.route(x, expert_ids, scores)
+
+    def as_operator(self, method: str, x: Tensor, *others: Tensor, runs_foreign_code: bool = False) -> Any:
+        """In compiled code, call a `method` that returns the experts' output for `x`, if possible without a break."""
+        opaque = x.ndim > 0 and self.can_be_opaque(runs_foreign_code)
+        output = opaque and self.ask_while_tracing("_expected_output", operator.index(x.shape[-1]), x.dtype, x.device)
+        if not output:
+            return getattr(self, method)(x, *others)
+        return self.call_opaquely(method, [x, *others], [like((*x.shape[:-1], output[0]), output[1], x.device)])[0]
+
+    def _expected_output(self, width: int, dtype: torch.dtype, device: torch.device) -> tuple[int, torch.dtype] | None:
+        """The output's width and dtype. They are the input's if this rank cannot tell, or will refuse the call."""
+        return self._try_experts(None, width, dtype, device) or (width, row_dtype(dtype, device))
+
+    def _try_experts(
+        self, fused: Fused | None, width: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[int, torch.dtype] | None:
+        rows = torch.empty(0, width, dtype=dtype, device=device)
+        with suppress(Exception):
+            experts = bind(self.experts, fused, self, int(self.placement.sizes[self.rank]), rows, {})
+            if not has_shards(self.experts or self):
+                return experts.output(rows.to(experts.dtype))
+            # Sharded modules cannot be called by one rank, and FSDP2 may gather them in another dtype.
+            return experts.output(rows)[0] if isinstance(experts, Stacked) else width, row_dtype(dtype, device)
+        return None
 
     def route(
         self,

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 
 def is_sharded(tensor: Tensor) -> bool:
@@ -16,6 +16,10 @@ def is_sharded(tensor: Tensor) -> bool:
 def is_fsdp_unit(module: object) -> bool:
     """Whether `fully_shard` was applied to it, without the slow import."""
     return isinstance(module, getattr(sys.modules.get("torch.distributed.fsdp"), "FSDPModule", ()))
+
+
+def has_shards(module: nn.Module) -> bool:
+    return any(is_fsdp_unit(part) for part in module.modules()) or any(is_sharded(p) for p in module.parameters())
 
 
 def local(tensor: Tensor) -> Tensor:

@@ -6,14 +6,15 @@ Shapes: S tokens on this rank, k slots a token, n experts a rank, W ranks, E = n
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from smartmoe.dispatch.custom_ops import OpaqueModule, like
 from smartmoe.gates.attached import Attachment
 from smartmoe.gates.losses import BackwardHook, Loss, Losses, total
 from smartmoe.gates.recompute import awaits_backward
 
 
-class BaseGate(nn.Module):
+class BaseGate(OpaqueModule):
     """`forward(x [S, d])` returns global expert ids [S, k], with -1 for a dropped slot, and scores [S, k]."""
 
     _attachment: Attachment | None = None
@@ -57,6 +58,49 @@ class BaseGate(nn.Module):
 
     def _total(self, losses: list[Loss]) -> Tensor:
         return total(losses)
+
+    # In compiled code, a gate's call and the collection of its loss are one operator each.
+
+    @property
+    def is_built_in(self) -> bool:
+        """Whether a call runs neither a `forward` nor a forward hook of the program's."""
+        hooks = sum(len(part._forward_hooks) for part in self.modules())
+        return hooks == 1 and type(self).forward.__module__.startswith("smartmoe.gates.")
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """The operator holds the hooks too, since they keep the losses."""
+        compiling = torch.compiler.is_dynamo_compiling() and len(args) == 1 and not kwargs
+        if not (compiling and self.is_built_in and (x := args[0]).ndim == 2 and self.can_be_opaque()):
+            return super()._call_impl(*args, **kwargs)
+        shape: Any = x.shape[0], self.top_k
+        results = like(shape, torch.int64, x.device), like(shape, self._score_dtype(x), x.device)
+        return tuple(self.call_opaquely("_copy_of_routing", args, results))
+
+    def _score_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.promote_types(x.dtype, torch.float32) if torch.is_autocast_enabled(x.device.type) else x.dtype
+
+    def _copy_of_routing(self, x: Tensor) -> list[Tensor]:
+        return [each.clone() for each in super()._call_impl(x)]
+
+    @property
+    def has_eager_loss(self) -> bool:
+        """Whether a loss is waiting whose graph was built outside compiled code."""
+        return any(loss.debt is None and not loss.backward_ran for loss in self._losses.with_graph)
+
+    def loss_as_operator(self, clear: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """`get_loss` as a scalar, which is 0 if there is no loss."""
+        method = "_take_scalar_loss" if clear else "_scalar_loss"
+        return self.call_opaquely(method, [], [like((), dtype, device)], uses_parameters=False)[0]
+
+    def _scalar_loss(self) -> Tensor:
+        return _as_scalar(self.get_loss(clear=False))
+
+    def _take_scalar_loss(self) -> Tensor:
+        return _as_scalar(self.get_loss())
+
+
+def _as_scalar(loss: Tensor | None) -> Tensor:
+    return torch.zeros(()) if loss is None else loss.sum(dtype=torch.promote_types(loss.dtype, torch.float32))
 
 
 @torch._disable_dynamo

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
+from smartmoe.dispatch.inner_graph import RUNNING
 from smartmoe.gates.recompute import CALLS_IN_FLIGHT, Debt, Debts, awaits_backward, recomputation
 from smartmoe.trace.unobserved import unobserved
 
@@ -215,6 +216,10 @@ class Losses:
                 earlier = [Loss(total(self.without_graph), step=loss.step)] if self.without_graph else []
             self.without_graph = [*earlier, loss]
             return scores
+        if RUNNING.graph and not loss.debt:  # in compiled code, whose backward is the only way to the gate
+            loss.debt = Debt()
+            RUNNING.graph.side_outputs.append((loss.value, loss.debt.pay))
+            loss.value = loss.debt.stand_in(loss.value)
         self.with_graph.append(loss)
         self.without_graph = []
         if scores is not None and scores.requires_grad and not loss.debt:

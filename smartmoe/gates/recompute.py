@@ -7,7 +7,6 @@ may recompute a call long after the program has moved on to other padding.
 Autograd numbers its nodes as it makes them. The node that sets off a recomputation so tells which call is repeated.
 """
 
-import inspect
 import threading
 from collections import deque
 from dataclasses import dataclass, field
@@ -16,9 +15,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd.function import BackwardCFunction
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
+from smartmoe.dispatch.inner_graph import at_end_of_backward, enclosing_nodes
 
 CALLS_IN_FLIGHT = 1024  # calls of one gate that may await their backward
 
@@ -34,15 +33,12 @@ def awaits_backward() -> bool:
     if not in_reentrant_forward():
         return torch.is_grad_enabled()
     # Under no_grad the checkpoint runs just the same. Only its node knows, by having no inputs.
-    nodes, frame = [], inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_varnames[:1] == ("ctx",) and isinstance(ctx := frame.f_locals.get("ctx"), BackwardCFunction):
-            nodes.append(ctx)
-    return not nodes or any(node.next_functions for node in nodes)  # type: ignore[attr-defined]
+    nodes = list(enclosing_nodes())
+    return not nodes or any(node.next_functions for node in nodes)
 
 
 class Debt:
-    """The gradient owed to the loss of one call inside a reentrant checkpoint."""
+    """The gradient owed to the loss of one call inside a reentrant checkpoint or a compiled graph."""
 
     def __init__(self) -> None:
         self.gradient: Tensor | None = None
@@ -55,14 +51,20 @@ class Debt:
 
     def _record(self, gradient: Tensor) -> None:
         self.gradient = gradient
-        torch.autograd.Variable._execution_engine.queue_callback(self._check_paid)
+        at_end_of_backward(self._check_paid)
+
+    def pay(self) -> Tensor | None:
+        """Hand the gradient over, in the backward of the call."""
+        gradient, self.gradient, self.backward_ran = self.gradient, None, True
+        return gradient
 
     def _check_paid(self) -> None:
         if self.gradient is not None:
             self.gradient = None
             raise RuntimeError(
-                "a gate's loss from a reentrant checkpoint got a gradient, but the block's output did not: "
-                "add the loss to the model's loss and call backward once, or checkpoint with use_reentrant=False"
+                "a gate's loss from a reentrant checkpoint or from compiled code got a gradient, but the block's "
+                "output did not: add the loss to the model's loss and call backward once. Uncompiled code may also "
+                "checkpoint with use_reentrant=False"
             )
 
 

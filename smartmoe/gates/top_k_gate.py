@@ -82,6 +82,9 @@ class TopKGate(BaseGate):
             self._record(scores, sums, load, ranks)
         return ids, scores
 
+    def _score_dtype(self, x: Tensor) -> torch.dtype:
+        return torch.promote_types(x.dtype, torch.float32)
+
     def _rule(self, ranks: int) -> Rule:
         factor = ranks * self.top_k * self.training
         choice = self.top_k, self.score == "sigmoid", self.normalize, self.scale, self.groups, self.top_groups

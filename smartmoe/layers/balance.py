@@ -16,7 +16,14 @@ from smartmoe.routed import RoutedExperts, routed_layers
 
 def balance_loss(model: nn.Module, clear: bool = True) -> Tensor:
     """The sum of the gates' losses since the last collection, as a scalar. Every rank must call it."""
-    losses = (gate.get_loss() if clear else gate.get_loss(clear=False) for gate in _gates(model))
+    gates = _gates(model)
+    compiling = torch.compiler.is_dynamo_compiling()
+    if compiling and all(isinstance(gate, BaseGate) and not gate.has_eager_loss for gate in gates):
+        weight = next(model.parameters(), torch.empty(0))
+        dtype = torch.promote_types(weight.dtype, torch.float32)
+        losses = [gate.loss_as_operator(clear, dtype, weight.device) for gate in gates]
+    else:
+        losses = [gate.get_loss() if clear else gate.get_loss(clear=False) for gate in gates]
     terms = [precise(loss) if loss.ndim == 0 else precise(loss).sum() for loss in losses if loss is not None]
     return sum(terms[1:], terms[0].clone()) if terms else torch.zeros((), device=_device(model))
 

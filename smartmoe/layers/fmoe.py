@@ -13,7 +13,7 @@ from smartmoe.dispatch.history import recomputing
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.experts.modules import takes_count
 from smartmoe.experts.seeding import expert_seeds
-from smartmoe.gates import NaiveGate
+from smartmoe.gates import BaseGate, NaiveGate
 from smartmoe.gates.context import CONTEXT, CallingLayer, padding_of
 from smartmoe.gates.recompute import Replay, Stamped
 from smartmoe.groups import GroupRef
@@ -21,6 +21,7 @@ from smartmoe.layers import nested, slices
 from smartmoe.layers.gating import as_matrices, build_gate
 from smartmoe.layers.nested import Form, Nest, route_fused
 from smartmoe.layers.padding import PaddingAware
+from smartmoe.routed import HOOKS
 from smartmoe.trace.ranges import span
 
 MakeExpert = Callable[[int], nn.Module]
@@ -126,9 +127,22 @@ class FMoE(PaddingAware):
             start += int(size)
         return nested.each(lambda *parts: torch.cat(parts), *outputs)
 
-    @torch._disable_dynamo  # plans depend on the data
     def forward(self, moe_inp: Nest) -> Nest:  # type: ignore[override]
         """Tokens `[..., d_model]`, or lists and dicts of tensors with one row for each token."""
+        if torch.compiler.is_dynamo_compiling() and isinstance(moe_inp, Tensor):
+            ours = isinstance(self.gate, BaseGate) and self.gate.is_built_in and type(self).expert_fn is FMoE.expert_fn
+            return self.as_operator("_forward", moe_inp, runs_foreign_code=not ours or self.gate_hook is not None)
+        return self._forward(moe_inp)
+
+    def _expected_output(self, width: int, dtype: torch.dtype, device: torch.device) -> tuple[int, torch.dtype] | None:
+        if self._core_calls_experts():
+            return super()._expected_output(width, dtype, device)
+        return self._try_experts(self.expert_fn, width, dtype, device)  # None unless it returns a single matrix
+
+    @torch._disable_dynamo
+    def _forward(self, moe_inp: Nest) -> Nest:  # type: ignore[override]
+        for hook in HOOKS.before_gate:
+            hook(self)
         slicers = self.slice_group if self.slice_size > 1 else None
         try:
             if slicers:

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from smartmoe.dispatch.custom_ops import OpaqueModule, constant_while_tracing
 from smartmoe.dispatch.history import recomputing
 from smartmoe.gates.context import CONTEXT
 from smartmoe.gates.recompute import Stamped
@@ -44,20 +45,37 @@ def follow_attention_mask(model: nn.Module) -> None:
         model.register_forward_hook(_leave, always_call=True)
 
 
-@cache
-def _positional_names(kind: type[nn.Module]) -> list[str]:
-    return list(inspect.signature(kind.forward).parameters)[1:]
+class ModelPadding(OpaqueModule):
+    """Sets the padding of the running model, in compiled code at the time when the graph runs."""
+
+    def set(self, *padding: Tensor) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            self.call_opaquely("_set", padding)
+        else:
+            self._set(*padding)
+
+    @torch._disable_dynamo
+    def _set(self, padding: Tensor | None = None) -> None:
+        is_empty = padding is None or (padding.is_cpu and not padding.any())
+        CONTEXT.model_padding = Stamped(None if is_empty else padding)
 
 
-@torch._disable_dynamo
+PADDING = ModelPadding()
+_signature = cache(inspect.signature)
+
+
+@constant_while_tracing
+def _positional_names(kind: type[nn.Module]) -> tuple[str, ...]:
+    return tuple(_signature(kind.forward).parameters)[1:]
+
+
 def _enter(model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    kind: Any = type(model)
-    CONTEXT.model_padding = Stamped(_padding(dict(zip(_positional_names(kind), args)) | kwargs))
+    padding = _padding(dict(zip(_positional_names(type(model)), args)) | kwargs)
+    PADDING.set(*() if padding is None else (padding,))
 
 
-@torch._disable_dynamo
 def _leave(*_: object) -> None:
-    CONTEXT.model_padding = Stamped(None)
+    PADDING.set()
 
 
 def _padding(arguments: dict[str, Any]) -> Tensor | None:
@@ -68,5 +86,4 @@ def _padding(arguments: dict[str, Any]) -> Tensor | None:
     length = inputs[0].shape[1] if inputs and inputs[0].ndim > 1 else mask.shape[1]
     if length == 1 < mask.shape[1]:  # a generated token is real, and a decoding step has no time to spare
         return None
-    padding = (mask[:, -length:] == 0).reshape(-1, 1)  # the columns in front are those of the cache
-    return None if padding.is_cpu and not padding.any() else padding
+    return (mask[:, -length:] == 0).reshape(-1, 1)  # the columns in front are those of the cache

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from smartmoe.experts.activations import Pure
+from smartmoe.experts.binding import row_dtype
 from smartmoe.experts.mlp import StackedMLP
 from smartmoe.gates.context import padding_of
 from smartmoe.layers.padding import PaddingAware
 from smartmoe.models.files import Stored
 from smartmoe.routed import RoutedExperts
+from smartmoe.sharded import is_fsdp_unit
 
 # Transformers spells these out in Python. Torch's own are one kernel each, and ours can fuse them.
 TORCH_ACTIVATIONS: dict[str, Callable[[], nn.Module]] = {
@@ -30,6 +32,19 @@ class ModelExperts(PaddingAware):
         output = super().route(x, ids, scores, **options)
         self.count_padding(ids, padding)
         return output
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        """If the layer is itself a unit of FSDP2, the operator must hold its hooks, which would break the graph."""
+        if torch.compiler.is_dynamo_compiling() and is_fsdp_unit(self) and not kwargs:
+            return self.as_operator("_call_with_hooks", *args)
+        return super()._call_impl(*args, **kwargs)
+
+    @torch._disable_dynamo
+    def _call_with_hooks(self, *args: Tensor) -> Tensor:
+        return super()._call_impl(*args)
+
+    def _expected_output(self, width: int, dtype: torch.dtype, device: torch.device) -> tuple[int, torch.dtype]:
+        return width, row_dtype(dtype, device)
 
     def stored_weights(self, name: str, state: dict[str, Tensor]) -> dict[str, Tensor]:
         """The layer's state, with all ranks' experts, as a saved model has it."""

@@ -174,6 +174,7 @@ BROADCAST_STATE = Patch(
 def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
     HOOKS.created.append(_on_new_layer)
+    HOOKS.before_gate.append(reducer.tick_before_gate)
     HOOKS.around_call += [
         _on_call,
         experts.note_model,

@@ -19,6 +19,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smartmoe.dispatch.inner_graph import at_end_of_backward
 from smartmoe.routed import RoutedExperts, Run
 
 BUCKET_BYTES = 25 << 20
@@ -121,8 +122,6 @@ class Reducer:
     def listen_to(self, layer: RoutedExperts) -> None:
         """Tick before each of the layer's exchanges, forward and backward."""
         _LISTENERS.setdefault(layer, weakref.WeakSet()).add(self)
-        if hasattr(layer, "gate") and _before_gate not in layer._forward_pre_hooks.values():
-            layer.register_forward_pre_hook(_before_gate)
 
     def tick(self, backward: bool = False) -> None:
         """Start the next interval."""
@@ -200,7 +199,7 @@ class Reducer:
     def _await_end_of_backward(self) -> None:
         if not self._in_backward:
             self._in_backward = True
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_of_backward)  # as DDP and FSDP2 do
+            at_end_of_backward(self._end_of_backward)  # as DDP and FSDP2 do
 
     def _end_of_backward(self) -> None:
         self._in_backward = False
@@ -219,8 +218,7 @@ def tick_at_exchanges(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor)
     return output
 
 
-@torch._disable_dynamo
-def _before_gate(layer: RoutedExperts, _: object) -> None:
+def tick_before_gate(layer: RoutedExperts) -> None:
     """Some gates communicate too, and checkpointing runs them in the middle of backward."""
     if torch.is_grad_enabled():
         _tick(layer, False)
