@@ -227,7 +227,8 @@ class RoutedExperts(OpaqueModule):
                 f"rank {rank} holds {experts.count} experts, but its share of {self.placement.num_experts} experts "
                 f"on {self.world_size} ranks is {count}"
             )
-        x, scores = x.to(experts.dtype), scores.to(wide(experts.dtype))
+        # Kernels are compiled for each distance between rows, which in `hidden[:, -1]` changes with every length.
+        x, scores = x.to(experts.dtype).contiguous(), scores.to(wide(experts.dtype))
         output = experts.output(x) if ep_group or experts.defers_weight_grad or self.settings.max_rows else None
         keys = self.history.record(ids, self.training) if self.records_load else ops.to_keys(ids, None)
         return Call(

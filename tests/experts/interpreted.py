@@ -248,6 +248,7 @@ def test_gemms_leave_sms_to_the_exchange(monkeypatch, trusted, started):
 
 def test_the_autotuner_runs_for_shapes_and_only_where_it_may(monkeypatch):
     programs = []
+    monkeypatch.setattr(gemm, "require_tiles_to_agree", lambda *_: None)
     monkeypatch.setattr(launch, "start", lambda program, *_, **values: programs.append(program))
 
     def is_tuned(tokens, width=4096):
@@ -261,6 +262,20 @@ def test_the_autotuner_runs_for_shapes_and_only_where_it_may(monkeypatch):
         assert is_tuned(4096) and not is_tuned(4096, width=2048)
     with mock.patch.object(torch, "are_deterministic_algorithms_enabled", return_value=True):
         assert not is_tuned(4096)
+
+
+@pytest.mark.parametrize("program", [gemm.multiply, gemm.multiply_transposed], ids=["rows", "weights"])
+def test_a_wrong_tile_never_reaches_the_autotuner(program, monkeypatch):
+    check, real = gemm.require_tiles_to_agree.__wrapped__, launch.start
+    check(program, CPU, torch.float16)
+
+    def start(program, grid, reads, writes, **values):
+        real(program, grid, reads, writes, **values)
+        writes["out"] *= 1.01 if values["COLUMNS"] == 256 else 1
+
+    monkeypatch.setattr(launch, "start", start)
+    with pytest.raises(launch.LaunchError, match="COLUMNS=256.* gives other results"):
+        check(program, CPU, torch.float16)
 
 
 def far_apart(tensor):

@@ -5,6 +5,7 @@ The programs take turns at the tiles, so that a GEMM can be launched on any numb
 so that layers of different shapes share what has been compiled.
 """
 
+from functools import cache
 from typing import NamedTuple
 
 import torch
@@ -15,8 +16,10 @@ from smartmoe.experts.kernels import launch
 from smartmoe.experts.kernels.choice import is_capturing
 from smartmoe.experts.kernels.launch import ceil_div, in_rows, is_plain, kernel, power_of_two
 from smartmoe.experts.kernels.parts import at, program, put, span_of
-from smartmoe.experts.kernels.samples import gemm_trials, weight_grad_trials
+from smartmoe.experts.kernels.samples import Samples, gemm_trials, weight_grad_trials
+from smartmoe.experts.kernels.verify import is_close
 from smartmoe.experts.reserved_sms import all_sms, reserved_sms
+from smartmoe.trace.unobserved import unobserved
 
 BAND = tl.constexpr(8)  # rows of tiles that are worked through together, so that their operands stay in the L2 cache
 FEW_SLOTS = 32  # for each expert; such batches wait for the weights
@@ -117,15 +120,36 @@ def kind_of_tile(rows, width, slots):
     return "odd" if rows.shape[1] % 16 or width % 16 else "large"
 
 
+@cache
+@unobserved()
+def require_tiles_to_agree(gemm, device, dtype):
+    """First use has compared only the first tile with the reference. The autotuner skips those that do not fit."""
+    its_kernel = grouped_gemm if gemm is multiply else grouped_weight_grad
+    arguments = next(its_kernel.trials(Samples(device, dtype)))
+    want = its_kernel.run(*arguments, tile=TILES[0])
+    for tile in TILES[1:]:
+        try:
+            got = its_kernel.run(*arguments, tile=tile)
+        except launch.LaunchError as error:
+            if isinstance(error.__cause__, triton.OutOfResources):
+                continue
+            raise
+        if not is_close(got, want, dtype):
+            raise launch.LaunchError(f"{tile} gives other results than {TILES[0]}")
+
+
 def run_gemm(gemm, kind, few_tile, tiles_for, slots, reads, out, **values):
     """The autotuner times a few tiles once for each weight's shape, never for a number of tokens."""
     shape = gemm, out.dtype, values["terms"], values["width"], values.get("w_in")
     may_tune = len(slots) * values["terms"] * values["width"] >= WORTH_TUNING and not is_capturing(out)
-    if kind != "large":
+    if isinstance(kind, Tile):
+        values |= kind._asdict()
+    elif kind != "large":
         values |= (few_tile if kind == "few" else ODD_TILE)._asdict()
     elif torch.are_deterministic_algorithms_enabled() or not (may_tune or shape in _tuned_shapes):
         values |= TILES[0]._asdict()
     else:
+        require_tiles_to_agree(gemm, out.device, out.dtype)
         _tuned_shapes.add(shape)
         gemm = TUNED[gemm]
 
@@ -146,11 +170,12 @@ def is_worthwhile(values, weight, slots):
 
 
 @kernel(gemm_trials, is_worthwhile, lambda values, weight, slots: kind_of_tile(values, weight.shape[2], slots))
-def grouped_gemm(values, weight, slots):
+def grouped_gemm(values, weight, slots, tile=None):
     x, (count, terms, width), size = in_rows(values), weight.shape, len(slots)
     out = x.new_empty(size, width)
     return run_gemm(
-        multiply, kind_of_tile(x, width, slots), FEW_ROWS_TILE, lambda rows: size // rows + min(count, size), slots,
+        multiply, tile or kind_of_tile(x, width, slots), FEW_ROWS_TILE,
+        lambda rows: size // rows + min(count, size), slots,
         {"x": x, "weight": weight}, out, terms=terms, width=width, x_row=x.stride(0), out_row=out.stride(0),
         **dict(zip(("w_expert", "w_in", "w_out"), weight.stride())),
         PADDED=max(32, power_of_two(count)),  # shadows vary in number
@@ -162,11 +187,11 @@ def grouped_gemm(values, weight, slots):
     lambda left, right, slots, scale: left.itemsize == 2,
     lambda left, right, slots, scale: kind_of_tile(left, right.shape[1], slots),
 )
-def grouped_weight_grad(left, right, slots, scale):
+def grouped_weight_grad(left, right, slots, scale, tile=None):
     left, right, count, terms, width = in_rows(left), in_rows(right), slots.num_experts, left.shape[1], right.shape[1]
     out = left.new_empty(count, terms, width)
     return run_gemm(
-        multiply_transposed, kind_of_tile(left, width, slots), FEW_TERMS_TILE,
+        multiply_transposed, tile or kind_of_tile(left, width, slots), FEW_TERMS_TILE,
         lambda rows: count * ceil_div(terms, rows), slots,
         {"left": left, "right": right}, out, scale=float(scale), terms=terms, width=width,
         left_row=left.stride(0), right_row=right.stride(0), out_expert=out.stride(0),

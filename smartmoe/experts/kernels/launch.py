@@ -54,11 +54,17 @@ def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in (Tensor, nn.Parameter)
 
 
+def plain(tensor: Tensor) -> Tensor:
+    return (
+        tensor
+        if is_plain(tensor)
+        else torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    )
+
+
 def in_rows(matrix: Any) -> Any:
     """The programs take any distance between rows, but a row's elements must be neighbours."""
-    if matrix is None or is_plain(matrix) and (matrix.stride(1) == 1 or matrix.is_contiguous()):
-        return matrix
-    return torch.empty(matrix.shape, dtype=matrix.dtype, device=matrix.device).copy_(matrix)
+    return None if matrix is None else plain(matrix if matrix.stride(1) == 1 else matrix.contiguous())
 
 
 def row_stride(matrix: Tensor | None) -> int:

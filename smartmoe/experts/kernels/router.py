@@ -10,7 +10,7 @@ import triton.language as tl
 
 from smartmoe.experts import routing
 from smartmoe.experts.kernels import launch
-from smartmoe.experts.kernels.launch import ceil_div, kernel, power_of_two
+from smartmoe.experts.kernels.launch import ceil_div, kernel, plain, power_of_two
 from smartmoe.experts.kernels.parts import at, get, program, put
 from smartmoe.experts.routing import Rule
 
@@ -155,7 +155,7 @@ def shared_values(logits, rule):
 
 
 def dense(**tensors):
-    return {name: None if tensor is None else tensor.contiguous() for name, tensor in tensors.items()}
+    return {name: None if tensor is None else plain(tensor.contiguous()) for name, tensor in tensors.items()}
 
 
 def routing_trials(samples):
@@ -178,7 +178,7 @@ def routing_backward_trials(samples):
         yield logits, ids, padding, None if number == 2 else grads[0], grads[1], rule
 
 
-@kernel(routing_trials, fits)
+@kernel(routing_trials, fits, lambda *arguments: arguments[-1].sigmoid)
 def route_logits(logits, bias, padding, rule):
     (height, experts), (size, groups, span) = logits.shape, columns_for(logits.shape[1], rule)
     rows = min(64, TILE // (groups * span))
@@ -193,7 +193,7 @@ def route_logits(logits, bias, padding, rule):
     return ids, scores, sums if rule.has_loss else None, load
 
 
-@kernel(routing_backward_trials, fits)
+@kernel(routing_backward_trials, fits, lambda *arguments: arguments[-1].sigmoid)
 def route_logits_backward(logits, ids, padding, score_grads, sum_grads, rule):
     columns, logit_grads = power_of_two(logits.shape[1]), logits.new_empty(logits.shape)
     rows = min(64, TILE // columns)
