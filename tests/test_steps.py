@@ -112,6 +112,14 @@ def threads_in_different_layers():
         case.check_inference(layers[is_odd_one()])
 
 
+def threads_that_bring_other_tokens():
+    case = Case((6, 6, 6), settings={"same_tokens": True})
+    layer, (x, ids, scores, _) = case.layer(), case.inputs(0)
+    torch.testing.assert_close(in_threads(lambda _: layer(x, ids, scores), 1), [layer(x, ids, scores)])
+    with pytest.raises(ValueError, match="threads brought different ones"):
+        in_threads(lambda _: layer(x + is_odd_one(), ids, scores), 1)
+
+
 def serving_blocks_of_two_threads():
     layer, entered, done = Case((1, 1, 1)).layer(), threading.Event(), threading.Event()
 
@@ -165,7 +173,10 @@ def a_lone_rank_says_where_it_waits():
     def evaluation():
         case.check_inference(layer)
 
-    for action in first_call, evaluation:
+    def statistics():
+        smartmoe.load_statistics(layer)
+
+    for action in first_call, evaluation, statistics:
         said_by_a_lone_rank(action)
     said_by_a_lone_rank(forward(case, layer))
 
@@ -180,6 +191,7 @@ def a_lone_rank_says_where_it_waits():
         threads_on_every_rank,
         threads_of_one_server,
         threads_in_different_layers,
+        threads_that_bring_other_tokens,
         serving_blocks_of_two_threads,
         serving_outlasts_the_timeout,
         a_lone_rank_says_where_it_waits,

@@ -53,7 +53,7 @@ class Notes(NamedTuple):
     row_wise: int
     mixes_rows: int
     expert_bytes: int
-    anatomy: int  # equal and not 0 on all ranks if experts can be shadowed
+    anatomy: int  # equal and not 0 on all ranks if experts can be shadowed. With the same tokens, a request's mark
 
 
 class Meanwhile:

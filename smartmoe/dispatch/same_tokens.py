@@ -1,5 +1,6 @@
 """All ranks hold the same tokens: each computes its own experts, and one sum over the ranks completes the output."""
 
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,8 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from smartmoe.dispatch.call import Call, Gradients, Notes, Payload
+from smartmoe.dispatch.history import recomputing
+from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
-from smartmoe.transport.handshake import Handshake, State, as_words, told_to_all
+from smartmoe.transport.handshake import Handshake, State, as_words, checksum, told_to_all
 
 INLINE_BYTES = 1 << 15  # a partial sum this small rides in the handshake
 
@@ -57,7 +60,12 @@ class SumOfOutputs(torch.autograd.Function):
         state = State.BOUNDED if bound else State.CALLING
         handshake = ep_group.handshake(call.name, subject, notes, payload, state, bool(bound))
         require_same_routing(call, handshake, routing)
-        if any(Notes(*each).gradients == Gradients.NEEDED for each in handshake.notes):
+        heard = [Notes(*each) for each in handshake.notes]
+        if len({each.anatomy for each in heard} - {0}) > 1:
+            raise told_to_all(
+                ValueError(f"{call.name} has same_tokens=True, but the ranks' threads brought different ones")
+            )
+        if any(each.gradients == Gradients.NEEDED for each in heard):
             forward.number = ep_group.number_forward()
         if inline:
             parts = handshake.payloads[:, 1:].view(partial.dtype)[:, : partial.numel()]
@@ -81,6 +89,17 @@ def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> N
         raise told_to_all(ValueError(problem))
 
 
+def mark_of_request(call: Call) -> int:
+    """A checksum of the tokens if a side thread calls, and else 0.
+
+    Each rank serves its threads in an order of its own, and two requests may well be routed alike.
+    """
+    if threading.current_thread() is threading.main_thread() or recomputing() or call.bound:
+        return 0
+    with unobserved():
+        return 1 + checksum(tuple(call.x.detach()[-8:, :8].flatten().tolist()))
+
+
 def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[[Call], Tensor]) -> Tensor:
     x, scores, forward = call.x, call.scores, Forward(ep_group, call.name)
     if call.gradients == Gradients.NEEDED:
@@ -89,4 +108,6 @@ def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[
         partial = run_locally(replace(call, x=x, scores=scores))
     except (ValueError, RuntimeError) as error:
         ep_group.refuse(error)
-    return SumOfOutputs.apply(partial, call, forward, call.notes(Payload.NOTHING), call.bound)
+    return SumOfOutputs.apply(
+        partial, call, forward, call.notes(Payload.NOTHING, anatomy=mark_of_request(call)), call.bound
+    )

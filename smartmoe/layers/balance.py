@@ -12,6 +12,7 @@ from smartmoe.gates.base_gate import attach
 from smartmoe.gates.utils import precise
 from smartmoe.layers.padding import PaddingAware
 from smartmoe.routed import RoutedExperts, routed_layers
+from smartmoe.transport.waiting import waiting_for_ranks
 
 
 def balance_loss(model: nn.Module, clear: bool = True) -> Tensor:
@@ -92,7 +93,9 @@ def _load(layer: RoutedExperts, group: dist.ProcessGroup | None, reset: bool) ->
     if reset:
         layer.history.reset()
     if senders := group or (None if layer.settings.same_tokens else layer.group):
-        dist.all_reduce(counts := counts.to(_device(layer)), group=senders)
+        with waiting_for_ranks("load_statistics"):
+            dist.all_reduce(counts := counts.to(_device(layer)), group=senders)
+            counts = counts.cpu()  # where a GPU's host waits
     experts = counts[:-1].cpu()
     ranks = torch.stack([experts[layer.placement.experts_of(rank)].sum() for rank in range(layer.world_size)])
     return Load(experts, ranks, int(counts[-1]))

@@ -12,8 +12,10 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.layers.nested import Nest, describe
+from smartmoe.transport.waiting import waiting_for_ranks
 
 
+@waiting_for_ranks("an MoE layer with a slice_group")
 def agree(tokens: Nest, group: dist.ProcessGroup, device: torch.device) -> None:
     """Raise on all ranks of the group unless their inputs have one shape and dtype."""
     form = describe(tokens)

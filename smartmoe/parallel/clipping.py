@@ -18,6 +18,7 @@ from smartmoe.parallel.experts import (
 )
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_sharded, local
+from smartmoe.transport.waiting import waiting_for_ranks
 
 Groups = tuple[dist.ProcessGroup, ...]
 # By the group that shares out the experts, or None if dense: each gradient, and the groups that it is sharded over.
@@ -213,6 +214,7 @@ def _across(groups: Any, norm: Tensor, order: float) -> Tensor:
     """Gathered rather than reduced: every rank then gets the same bits, and a NaN survives a maximum."""
     for group in groups:
         norms = [torch.empty_like(norm) for _ in range(group.size())]
-        dist.all_gather(norms, norm, group)
+        with waiting_for_ranks("the norm of a whole model's gradients"):
+            dist.all_gather(norms, norm, group)
         norm = _combined(norms, order)
     return norm

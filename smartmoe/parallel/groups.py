@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from smartmoe.groups import timeout_of
 from smartmoe.routed import RoutedExperts
+from smartmoe.transport.waiting import waiting_for_ranks
 
 Parts = tuple[tuple[int, ...], ...]
 _MADE: WeakKeyDictionary[dist.ProcessGroup, WeakValueDictionary[Parts, dist.ProcessGroup]] = WeakKeyDictionary()
@@ -53,7 +54,8 @@ def gathered(value: Any, group: dist.ProcessGroup | None = None) -> list[Any]:
     if not dist.is_initialized():
         return [value]
     values = [None] * dist.get_world_size(group)
-    dist.all_gather_object(values, value, group)
+    with waiting_for_ranks("a call that all ranks make together"):
+        dist.all_gather_object(values, value, group)
     return values
 
 

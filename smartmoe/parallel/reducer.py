@@ -21,6 +21,7 @@ from torch import Tensor
 
 from smartmoe.dispatch.inner_graph import at_end_of_backward
 from smartmoe.routed import RoutedExperts, Run
+from smartmoe.transport.waiting import waiting_for_ranks
 
 BUCKET_BYTES = 25 << 20
 AFTER_BACKWARD = 1 << 60  # the interval of a gradient that must not leave early
@@ -142,6 +143,7 @@ class Reducer:
         self._waiting = deque(sorted(plan, key=lambda bucket: bucket.due))
         self._now, self._touched, self._in_backward = 0, {}, False
 
+    @waiting_for_ranks("the averaging of gradients")
     def _settle(self, parameters: list[Tensor], averaging: Averaging, sent: list[Reduction]) -> list[Bucket]:
         """Deliver one group's gradients, and plan its next step."""
         fresh = {p for reduction in sent for p in reduction.unchanged()}

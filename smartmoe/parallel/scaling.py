@@ -12,6 +12,7 @@ from torch import Tensor
 from smartmoe.parallel.clipping import shard_groups
 from smartmoe.parallel.experts import require_experts_on_every_rank, spread_parameters
 from smartmoe.sharded import local
+from smartmoe.transport.waiting import waiting_for_ranks
 
 
 class GradScaler(torch.amp.GradScaler):
@@ -54,7 +55,8 @@ def unscale_together(
     for found in unscale(SimpleNamespace(param_groups=[{"params": shards}]), inv_scale, found_inf, allow_fp16).values():
         found_inf = found_inf.maximum(found.to(found_inf.device))
     for group in groups:
-        dist.all_reduce(found_inf, dist.ReduceOp.MAX, group)
+        with waiting_for_ranks("the loss scaler's search for infinities"):
+            dist.all_reduce(found_inf, dist.ReduceOp.MAX, group)
     return {found_inf.device: found_inf}
 
 

@@ -40,7 +40,8 @@ class PostingThread:
         self.pending: list[Callable[[], None]] = []
 
     def flush(self) -> None:
-        self.thread.submit(self._post_all).result()
+        if self.pending:
+            self.thread.submit(self._post_all).result()
 
     def _post_all(self) -> None:
         pending, self.pending = self.pending, []
@@ -84,10 +85,12 @@ class PointToPoint(Transfer):
 
     def start(self, outgoing: Tensor) -> None:
         own = self._queue("sending to", self.group.send, outgoing, self.sends)
-        if self.poster.pending:
-            self.poster.flush()
+        self.poster.flush()
         if own.numel():
             self.own.copy_(own)
+
+    def start_with_next(self, outgoing: Tensor) -> None:
+        self.own.copy_(self._queue("sending to", self.group.send, outgoing, self.sends))
 
     def wait(self) -> Tensor:
         while self.works:
@@ -148,9 +151,11 @@ class C10dTransport(Transport):
         return transfer
 
     def isolate(self, number: int | None) -> None:
-        self.channel = None if number is None else self._channel_of(number)
-        if number is not None:
-            self.isolated = []
+        if number is None:
+            self.channel = None
+            self.poster.flush()
+        else:
+            self.channel, self.isolated = self._channel_of(number), []
 
     def _channel_of(self, number: int) -> int:
         while number % CHANNELS in self.spoiled:

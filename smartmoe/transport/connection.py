@@ -39,6 +39,9 @@ class GroupTransfer(Transfer):
     def start(self, outgoing: Tensor) -> None:
         self._do(self.transfer.start, outgoing)
 
+    def start_with_next(self, outgoing: Tensor) -> None:
+        self._do(self.transfer.start_with_next, outgoing)
+
     def wait(self) -> Tensor:
         self.before_waiting()
         return self._do(self.transfer.wait)

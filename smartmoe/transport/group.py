@@ -116,14 +116,12 @@ class ExpertGroup(Connection):
                 handshake, self.overheard = self.overheard, None
                 return handshake
             self._settle()
-            with unobserved():
-                payload = torch.empty(0, dtype=WORD, device=self.device) if payload is None else payload
-                header, capacity = Header.of(state, subject, payload.shape[0], notes), self._capacity.words
-                words = lasting_header(header, self.device) if blind else header.to(self.device)
-                outgoing = message(words, payload, capacity)
             with self._begin_step(where, state), self._timeout_in(state):
                 with unobserved():
-                    transfer, messages = self.send_to_all("counts", outgoing)
+                    payload = torch.empty(0, dtype=WORD, device=self.device) if payload is None else payload
+                    header, capacity = Header.of(state, subject, payload.shape[0], notes), self._capacity.words
+                    words = lasting_header(header, self.device) if blind else header.to(self.device)
+                    transfer, messages = self.send_to_all("counts", message(words, payload, capacity))
                 if meanwhile:
                     meanwhile()
                 with unobserved():
@@ -221,10 +219,7 @@ class ExpertGroup(Connection):
         with self.guarded(f"{name}, backward"):
             self._settle()
             if self.transport.can_isolate:
-                with unobserved():
-                    words = np.zeros(HEADER + self._capacity.words, np.int64)
-                    words[:4] = State.BACKWARD, checksum(subject), 0, number
-                    transfer, _ = self.send_to_all("counts", torch.from_numpy(words))
+                transfer = self._announce_backward(subject, number)
                 self._before_waiting = partial(self._read_backward, where, subject, transfer)
                 self.transport.isolate(number)
             elif self._hosts:
@@ -235,6 +230,15 @@ class ExpertGroup(Connection):
                 self._steps += 1
             yield
             self._settle()
+
+    def _announce_backward(self, subject: Subject, number: int) -> Transfer:
+        """It has the size and the place in the order of any other handshake, which it meets if a rank is elsewhere."""
+        words, ones = np.zeros((self.size, HEADER + self._capacity.words), np.int64), [1] * self.size
+        words[:, :4] = State.BACKWARD, checksum(subject), 0, number
+        with unobserved():
+            transfer = self.prepare("counts", torch.from_numpy(np.empty_like(words)), ones, ones)
+            transfer.start_with_next(torch.from_numpy(words))
+        return transfer
 
     def _read_backward(self, where: str, subject: Subject, transfer: Transfer) -> None:
         self.transport.isolate(None)

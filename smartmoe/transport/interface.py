@@ -27,6 +27,10 @@ class Transfer(ABC):
     def start(self, outgoing: Tensor) -> None:
         """Send `outgoing` as soon as the work queued so far on the current stream is done."""
 
+    def start_with_next(self, outgoing: Tensor) -> None:
+        """Like `start`, but it may leave with the next transfer, or at `isolate(None)`, if that is cheaper."""
+        self.start(outgoing)
+
     @abstractmethod
     def wait(self) -> Tensor:
         """Make the current stream wait for the transfer, and return the incoming rows."""
