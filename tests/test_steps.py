@@ -120,6 +120,14 @@ def threads_that_bring_other_tokens():
         in_threads(lambda _: layer(x + is_odd_one(), ids, scores), 1)
 
 
+def threads_in_a_slice_group():
+    layer = smartmoe.FMoETransformerMLP(2, 8, 16, world_size=3, slice_group=dist.group.WORLD).requires_grad_(False)
+    x = torch.randn(9, 8, generator=torch.Generator().manual_seed(0))
+    torch.testing.assert_close(in_threads(lambda _: [layer(x) for _ in range(10)]), [[layer(x)] * 10] * 3)
+    with pytest.raises(ValueError, match="threads brought different ones"):
+        in_threads(lambda _: layer(x + is_odd_one()), 1)
+
+
 def serving_blocks_of_two_threads():
     layer, entered, done = Case((1, 1, 1)).layer(), threading.Event(), threading.Event()
 
@@ -192,6 +200,7 @@ def a_lone_rank_says_where_it_waits():
         threads_of_one_server,
         threads_in_different_layers,
         threads_that_bring_other_tokens,
+        threads_in_a_slice_group,
         serving_blocks_of_two_threads,
         serving_outlasts_the_timeout,
         a_lone_rank_says_where_it_waits,

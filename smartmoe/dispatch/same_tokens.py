@@ -89,15 +89,15 @@ def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> N
         raise told_to_all(ValueError(problem))
 
 
-def mark_of_request(call: Call) -> int:
+def mark_of_request(x: Tensor) -> int:
     """A checksum of the tokens if a side thread calls, and else 0.
 
     Each rank serves its threads in an order of its own, and two requests may well be routed alike.
     """
-    if threading.current_thread() is threading.main_thread() or recomputing() or call.bound:
+    if threading.current_thread() is threading.main_thread() or recomputing():
         return 0
     with unobserved():
-        return 1 + checksum(tuple(call.x.detach()[-8:, :8].flatten().tolist()))
+        return checksum(tuple(x.detach().flatten()[:: x.numel() // 61 + 1].tolist())) >> 1 | 1
 
 
 def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[[Call], Tensor]) -> Tensor:
@@ -108,6 +108,5 @@ def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[
         partial = run_locally(replace(call, x=x, scores=scores))
     except (ValueError, RuntimeError) as error:
         ep_group.refuse(error)
-    return SumOfOutputs.apply(
-        partial, call, forward, call.notes(Payload.NOTHING, anatomy=mark_of_request(call)), call.bound
-    )
+    notes = call.notes(Payload.NOTHING, anatomy=0 if call.bound else mark_of_request(call.x))
+    return SumOfOutputs.apply(partial, call, forward, notes, call.bound)

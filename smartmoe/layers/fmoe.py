@@ -1,6 +1,7 @@
 """A gate in front of routed experts, with FastMoE's signature."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from itertools import chain, count, takewhile
 from typing import Any
@@ -144,6 +145,10 @@ class FMoE(PaddingAware):
         for hook in HOOKS.before_gate:
             hook(self)
         slicers = self.slice_group if self.slice_size > 1 else None
+        with slices.turn_in(slicers) if slicers else nullcontext():
+            return self._gate_and_route(moe_inp, slicers)
+
+    def _gate_and_route(self, moe_inp: Nest, slicers: dist.ProcessGroup | None) -> Nest:
         try:
             if slicers:
                 slices.agree(moe_inp, slicers, self._device(moe_inp))

@@ -4,6 +4,7 @@ Between `take` and `join`, gradients are as many times larger as there are ranks
 whole batch, so the usual mean over all ranks is right for the gate, the experts and the shared experts alike.
 """
 
+import weakref
 import zlib
 from typing import Any
 
@@ -11,18 +12,31 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smartmoe.layers.nested import Nest, describe
+from smartmoe.dispatch.same_tokens import mark_of_request
+from smartmoe.layers.nested import Nest, describe, leaves
+from smartmoe.transport.connection import Turn
 from smartmoe.transport.waiting import waiting_for_ranks
+
+_TURNS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Turn]" = weakref.WeakKeyDictionary()
+
+
+def turn_in(group: dist.ProcessGroup) -> Turn:
+    """One thread at a time goes from `agree` to `join`."""
+    return _TURNS.setdefault(group, Turn())
 
 
 @waiting_for_ranks("an MoE layer with a slice_group")
 def agree(tokens: Nest, group: dist.ProcessGroup, device: torch.device) -> None:
-    """Raise on all ranks of the group unless their inputs have one shape and dtype."""
+    """Raise on all ranks of the group unless their inputs have one shape and dtype, and belong to one request."""
     form = describe(tokens)
-    forms = torch.empty(group.size(), 1, dtype=torch.int64, device=device)
-    dist.all_gather(list(forms), forms.new_full((1,), zlib.crc32(form.encode())), group)
-    if (forms != forms[0]).any():  # host sync
+    mark = next((mark_of_request(part) for part in leaves(tokens) if isinstance(part, Tensor)), 0)
+    words = torch.empty(group.size(), 1, dtype=torch.int64, device=device)
+    dist.all_gather(list(words), words.new_full((1,), mark << 32 | zlib.crc32(form.encode())), group)
+    marks, forms = zip(*(divmod(word, 1 << 32) for (word,) in words.tolist()))  # host sync
+    if len(set(forms)) > 1:
         raise ValueError(f"the ranks of slice_group must pass the same input, but differ; this one has {form}")
+    if len(set(marks) - {0}) > 1:
+        raise ValueError("the ranks of slice_group must pass the same input, but their threads brought different ones")
 
 
 def take(whole: Tensor, group: dist.ProcessGroup) -> Tensor:
