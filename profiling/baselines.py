@@ -1,4 +1,4 @@
-"""The blocking schedules that trainers use on stock NCCL, on any number of ranks, with plain autograd."""
+"""The blocking schedules that trainers use on plain NCCL, on any number of ranks, with plain autograd."""
 
 import copy
 from collections.abc import Callable

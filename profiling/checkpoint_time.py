@@ -42,18 +42,18 @@ def by_rank(model: nn.Module, optimizer: Optimizer) -> dict[str, dict]:
     return {str(dist.get_rank()): dict(zip(("model_state_dict", "optim_state_dict"), get_state_dict(model, optimizer)))}
 
 
-def save_stock(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
+def save_with_dcp(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
     dcp.save(by_rank(model, optimizer), checkpoint_id=path)
 
 
-def load_stock(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
+def load_with_dcp(path: Path, model: nn.Module, optimizer: Optimizer) -> None:
     dcp.load(state := by_rank(model, optimizer), checkpoint_id=path)
     set_state_dict(model, optimizer, **state[str(dist.get_rank())])
 
 
 WAYS = {
     "smartmoe": (smartmoe.save_checkpoint, smartmoe.load_checkpoint),
-    "torch.distributed.checkpoint, keys by rank": (save_stock, load_stock),
+    "torch.distributed.checkpoint, keys by rank": (save_with_dcp, load_with_dcp),
     "torch.save, a file per rank": (save_plain, load_plain),
 }
 

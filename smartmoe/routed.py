@@ -112,18 +112,18 @@ class RoutedExperts(OpaqueModule):
 
     @property
     def group(self) -> dist.ProcessGroup | None:
-        """None when the layer is alone."""
+        """The process group that shares out the experts, or None if this rank holds them all."""
         return self._group.get() if self.world_size > 1 else None
 
     @property
     def rank(self) -> int:
-        """A `world_size` that is too small is reported by the first call, when all ranks can be told."""
+        """This rank's number in `group`. It wraps if `world_size` is too small, which the first call reports."""
         group = self.group
         return 0 if group is None else dist.get_rank(group) % self.world_size
 
     @property
     def records_load(self) -> bool:
-        """A step that may be captured in a CUDA graph keeps no statistics."""
+        """Whether a call counts towards the load statistics. One that a CUDA graph may capture does not."""
         return not self.settings.token_bound or torch.is_grad_enabled()
 
     def ep_group(self, device: torch.device) -> ExpertGroup | None:
@@ -150,30 +150,6 @@ class RoutedExperts(OpaqueModule):
         if x.ndim > 2 and x.shape[:-1] == expert_ids.shape[:-1] == scores.shape[:-1]:
             return self.route(*(each.flatten(0, -2) for each in (x, expert_ids, scores))).unflatten(0, x.shape[:-1])
         return self.route(x, expert_ids, scores)
-
-    def as_operator(self, method: str, x: Tensor, *others: Tensor, runs_foreign_code: bool = False) -> Any:
-        """In compiled code, call a `method` that returns the experts' output for `x`, if possible without a break."""
-        opaque = x.ndim > 0 and self.can_be_opaque(runs_foreign_code)
-        output = opaque and self.ask_while_tracing("_expected_output", operator.index(x.shape[-1]), x.dtype, x.device)
-        if not output:
-            return getattr(self, method)(x, *others)
-        return self.call_opaquely(method, [x, *others], [like((*x.shape[:-1], output[0]), output[1], x.device)])[0]
-
-    def _expected_output(self, width: int, dtype: torch.dtype, device: torch.device) -> tuple[int, torch.dtype] | None:
-        """The output's width and dtype. They are the input's if this rank cannot tell, or will refuse the call."""
-        return self._try_experts(None, width, dtype, device) or (width, row_dtype(dtype, device))
-
-    def _try_experts(
-        self, fused: Fused | None, width: int, dtype: torch.dtype, device: torch.device
-    ) -> tuple[int, torch.dtype] | None:
-        rows = torch.empty(0, width, dtype=dtype, device=device)
-        with suppress(Exception):
-            experts = bind(self.experts, fused, self, int(self.placement.sizes[self.rank]), rows, {})
-            if not has_shards(self.experts or self):
-                return experts.output(rows.to(experts.dtype))
-            # Sharded modules cannot be called by one rank, and FSDP2 may gather them in another dtype.
-            return experts.output(rows)[0] if isinstance(experts, Stacked) else width, row_dtype(dtype, device)
-        return None
 
     def route(
         self,
@@ -260,6 +236,30 @@ class RoutedExperts(OpaqueModule):
         """Every rank's int64 `counts [m]`, as `[W, m]`, for gates that communicate."""
         ep_group = self.ep_group(counts.device)
         return ep_group.share(counts) if ep_group else counts[None]
+
+    def as_operator(self, method: str, x: Tensor, *others: Tensor, runs_foreign_code: bool = False) -> Any:
+        """In compiled code, call a `method` that returns the experts' output for `x`, if possible without a break."""
+        opaque = x.ndim > 0 and self.can_be_opaque(runs_foreign_code)
+        output = opaque and self.ask_while_tracing("_expected_output", operator.index(x.shape[-1]), x.dtype, x.device)
+        if not output:
+            return getattr(self, method)(x, *others)
+        return self.call_opaquely(method, [x, *others], [like((*x.shape[:-1], output[0]), output[1], x.device)])[0]
+
+    def _expected_output(self, width: int, dtype: torch.dtype, device: torch.device) -> tuple[int, torch.dtype] | None:
+        """The output's width and dtype. They are the input's if this rank cannot tell, or will refuse the call."""
+        return self._try_experts(None, width, dtype, device) or (width, row_dtype(dtype, device))
+
+    def _try_experts(
+        self, fused: Fused | None, width: int, dtype: torch.dtype, device: torch.device
+    ) -> tuple[int, torch.dtype] | None:
+        rows = torch.empty(0, width, dtype=dtype, device=device)
+        with suppress(Exception):
+            experts = bind(self.experts, fused, self, int(self.placement.sizes[self.rank]), rows, {})
+            if not has_shards(self.experts or self):
+                return experts.output(rows.to(experts.dtype))
+            # Sharded modules cannot be called by one rank, and FSDP2 may gather them in another dtype.
+            return experts.output(rows)[0] if isinstance(experts, Stacked) else width, row_dtype(dtype, device)
+        return None
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)

@@ -19,7 +19,7 @@ from smartmoe.transport.link import Link
 from smartmoe.transport.nodes import Nodes
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 1e-5, torch.float16: 1e-2, torch.bfloat16: 5e-2}
-SLOW_LINK = Link(latency=1e-5, bandwidth=1e3, near_bandwidth=1e9)  # makes shadows and relays pay at toy sizes
+SLOW_LINK = Link(latency=1e-5, bandwidth=1e3, near_bandwidth=1e9)  # makes shadows and two hops pay at toy sizes
 
 
 class GatedExpert(nn.Module):
@@ -57,7 +57,7 @@ def pretend(link=None, nodes=None, group=None):
 
 
 def always_hierarchical():
-    """A context in which rows are relayed wherever the nodes are tiered, whether or not that pays."""
+    """A context in which dispatch is hierarchical wherever the nodes allow it, whether or not that pays."""
     real = select.choose
 
     def choose(token_counts, *args):

@@ -67,7 +67,7 @@ def plans_of(case, **options):
     return plans
 
 
-def levers():
+def shadows_and_hierarchical_dispatch():
     size = rank_and_size()[1]
     layouts = {2: [None], 3: [None, (0, 0, 1)], 4: [None, (0, 0, 1, 1), (0, 1, 1, 1), (0, 1, 2, 0)]}[size]
     for nodes in layouts:
@@ -89,11 +89,11 @@ def levers():
 
 
 @pytest.mark.parametrize("size", [2, 3, 4])
-def test_shadows_and_relays_change_nothing(size):
-    on_ranks(size, levers)
+def test_shadows_and_hierarchical_dispatch_change_nothing(size):
+    on_ranks(size, shadows_and_hierarchical_dispatch)
 
 
-def shadows_with_relays():
+def shadows_with_hierarchical_dispatch():
     pretend(SLOW_LINK, (0, 0, 1, 1))
     for kind in "plain", "modules":
         case = Case((150,) * 4, 32, 3, kind, d=8, h=8, among=(0,) * 60 + tuple(range(32)), settings={"chunks": 2})
@@ -101,8 +101,8 @@ def shadows_with_relays():
         assert plan.loan and len(plan.next_ranks) == 2
 
 
-def test_shadows_and_relays_together():
-    on_ranks(4, shadows_with_relays)
+def test_shadows_and_hierarchical_dispatch_together():
+    on_ranks(4, shadows_with_hierarchical_dispatch)
 
 
 class Scaled(nn.Linear):

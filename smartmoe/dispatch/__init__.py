@@ -1,8 +1,21 @@
 """The way of a token: count exchange, plan, then permute, dispatch, experts, combine and unpermute for each chunk.
 
-`select` chooses how a `call` runs. `pipeline` runs a plan, with the `dispatcher` moving rows and `shadows` weights.
-`decode` and `same_tokens` are the two ways that need no plan.
+Running a call
+    select.py        chooses how it runs. Start here
+    pipeline.py      runs a plan, forward and backward
+    dispatcher.py    moves the pipeline's rows
+    shadows.py       moves the weights of the experts that it borrows
+    decode.py        runs a small batch without a plan
+    same_tokens.py   runs a batch that all ranks have, without a plan
+What those work from
+    call.py          one call's tensors, and what the ranks tell each other about it
+    settings.py      the layer's settings
+    measure.py       times the link and the experts, for the planner
+    history.py       what the layer remembers of its routing
+Under `torch.compile`
+    custom_ops.py    shows a layer to the compiler as one operator
+    inner_graph.py   the autograd graph inside that operator
 
-S tokens on this rank, k choices per token, d their width, W ranks, E experts in all, n of them on this rank.
+In shapes, S counts this rank's tokens, k their choices, d their width, W the ranks, E all experts and n this rank's.
 Here a choice is a *key*: the global expert id plus one, so that 0 is "none" and can index a table.
 """

@@ -39,7 +39,7 @@ class Gradients(IntEnum):
 
 
 class Notes(NamedTuple):
-    """A rank's header. An idle rank learns from it what to serve."""
+    """What a rank says about its call in the handshake, and may differ in. An idle rank learns what to serve."""
 
     payload: int
     layer: int
@@ -137,6 +137,7 @@ class Call:
         return rows, self.placement.num_experts, self.experts.signature(), torch.are_deterministic_algorithms_enabled()
 
     def subject(self) -> Subject:
+        """What all ranks must agree on, with the names by which an error reports a difference."""
         return (
             ("layer", self.layer[0]),
             ("the layer's place in the order of construction", self.layer[1]),

@@ -1,4 +1,4 @@
-"""What a layer remembers of its routing, for load statistics and re-placement."""
+"""What a layer remembers of its routing, for load statistics and rebalancing."""
 
 from collections import deque
 

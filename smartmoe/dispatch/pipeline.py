@@ -3,9 +3,9 @@
     the wire:     dispatch 0 | dispatch 1 | dispatch 2 | combine 0 | combine 1 | combine 2
     the experts:  own tokens | chunk 0    | chunk 1    | chunk 2   | work that needs no wire | unpermute
 
-The rank's own tokens need no wire. A lead of them fills the wait for the first chunk, and the tail, the shadows, the
-shared experts and the weights' gradients fill the wait for the last. Every wait for the wire is a `Transfer.wait`,
-in `dispatcher.py` or `shadows.py`.
+The rank's own tokens need no wire. The first of them, the *lead*, fill the wait for the first chunk. The others, the
+*tail*, fill the wait for the last combine, as do the shadows, the shared experts and the weights' gradients. Every wait
+for rows or weights is a `Transfer.wait`, in `dispatcher.py` or `shadows.py`.
 """
 
 from collections.abc import Iterator, Sequence
@@ -49,7 +49,7 @@ class Saved:
 
 
 def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights, keep: bool) -> tuple[Tensor, Saved]:
-    """Without `keep` there will be no backward."""
+    """The output, and what backward needs of this pass. Without `keep` there will be no backward."""
     # Backward needs only the inputs' shapes, and checkpointing must be able to free them.
     saved = Saved(replace(call, x=hollow(x), keys=hollow(call.keys), scores=hollow(scores)), plan)
 
@@ -157,6 +157,7 @@ def backward(saved: Saved, grad: Tensor, weights: Weights, wanted: Sequence[bool
 
 @contextmanager
 def exchanging(call: Call, plan: Plan, backward_of: int = 0) -> Iterator[None]:
+    """Surrounds a pass's transfers. It keeps the ranks in step, and reserves SMs for NCCL if the pass overlaps."""
     ep_group = call.ep_group
     assert ep_group is not None
     in_step = ep_group.backward_of(call.name, backward_of) if backward_of else ep_group.guarded(f"{call.name}, forward")
@@ -180,6 +181,7 @@ def own_batches(call: Call, plan: Plan, scores: Tensor) -> dict[str, Slots]:
 
 
 def hollow(tensor: Tensor) -> Tensor:
+    """A tensor of the same width, dtype and device, with no rows."""
     return tensor.new_empty(0, tensor.shape[1])
 
 
@@ -222,7 +224,7 @@ class Routed(torch.autograd.Function):
 
 
 def run_plan(call: Call, plan: Plan, training: bool) -> Tensor:
-    """If `training`, the output needs a gradient even where this rank's inputs need none: its peers' do."""
+    """If `training`, the output needs a gradient even where this rank's inputs need none: the others' do."""
     weights = call.weights
     if training:
         return Routed.apply(call, plan, call.x.new_empty(0).requires_grad_(), call.x, call.scores, *weights)

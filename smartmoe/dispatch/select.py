@@ -1,11 +1,11 @@
 """The one place that chooses how a call runs. The first line that applies decides:
 
-| If                                            | It runs                  | In               |
-|-----------------------------------------------|--------------------------|------------------|
-| the layer has one rank                        | on that rank             | `pipeline.py`    |
-| all ranks have the same tokens                | there, and is summed     | `same_tokens.py` |
-| all ranks have a few tokens, and no gradients | as a decoding step       | `decode.py`      |
-| anything else                                 | counted, planned, chunked| `pipeline.py`    |
+| If                                            | It runs                         | In               |
+|-----------------------------------------------|---------------------------------|------------------|
+| the layer has one rank                        | on that rank                    | `pipeline.py`    |
+| all ranks have the same tokens                | on each rank, and is summed     | `same_tokens.py` |
+| all ranks have a few tokens, and no gradients | as a decoding step              | `decode.py`      |
+| anything else                                 | counted, planned and in chunks  | `pipeline.py`    |
 
 Each of them runs in rounds if a rank would hold more than `max_rows`, and keeps its host from waiting for the device
 under a `token_bound`.

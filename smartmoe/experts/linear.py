@@ -15,7 +15,7 @@ class FMoELinear(nn.Module):
     """One linear layer for each of `num_expert` experts: `weight [n, out, in]` and `bias [n, out]`.
 
     The experts' global ids, which seed their weights, start at `first_expert` or `rank * num_expert`. With
-    neither, the layer that adopts this module supplies them.
+    neither, the layer that is given this module supplies them.
     """
 
     def __init__(

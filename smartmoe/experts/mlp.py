@@ -17,7 +17,7 @@ class StackedMLP(nn.Module):
     """`num_expert` MLPs, `h4toh(activation(htoh4(x)))`.
 
     If `gated`, `htoh4` is twice as wide, the gate's rows first, and the hidden rows are `activation(gate) * up`.
-    `first_expert` is the global id of the first one, which seeds it; by default the adopting layer supplies it.
+    `first_expert` is the global id of the first one, which seeds it; by default the MoE layer supplies it.
     """
 
     def __init__(

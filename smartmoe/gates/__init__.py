@@ -1,4 +1,16 @@
-"""Gates turn tokens into (expert ids, scores), and leave a balance loss for the program to collect."""
+"""Gates turn tokens into (expert ids, scores), and leave a balance loss for the program to collect.
+
+Each gate has a file of its own, `*_gate.py`. `top_k_gate.py` is the one for new models, and the others are FastMoE's.
+
+base_gate.py        what all gates share
+router.py           the arithmetic of `TopKGate`
+selection_bias.py   moves its selection bias after an optimizer's step
+utils.py            counts slots and limits them to a capacity
+context.py          tells a gate about padding and the other ranks
+losses.py           keeps a gate's losses until the program collects them
+attached.py         lets a loss join the backward pass without being collected
+recompute.py        keeps a gate right under activation checkpointing
+"""
 
 from smartmoe.gates.base_gate import BaseGate
 from smartmoe.gates.context import padding_of

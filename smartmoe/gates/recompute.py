@@ -4,7 +4,7 @@ A reentrant checkpoint builds no graph on its first run. The program then gets a
 gradient that reaches the stand-in is handed on to the real loss when the block is recomputed. Either kind of checkpoint
 may recompute a call long after the program has moved on to other padding.
 
-Autograd numbers its nodes as it makes them. The node that sets off a recomputation so tells which call is repeated.
+Autograd numbers its nodes as it makes them. So the node that sets off a recomputation tells which call is repeated.
 """
 
 import threading

@@ -1,5 +1,6 @@
 """A gate in front of routed experts, with FastMoE's signature."""
 
+import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -19,7 +20,6 @@ from smartmoe.gates.context import CONTEXT, CallingLayer, padding_of
 from smartmoe.gates.recompute import Replay, Stamped
 from smartmoe.groups import GroupRef
 from smartmoe.layers import nested, slices
-from smartmoe.layers.gating import as_matrices, build_gate
 from smartmoe.layers.nested import Form, Nest, route_fused
 from smartmoe.layers.padding import PaddingAware
 from smartmoe.routed import HOOKS
@@ -81,7 +81,7 @@ class FMoE(PaddingAware):
             raise ValueError("slice_group and same_tokens=True are two ways to share one input: choose one")
         if expert is not None:
             self.experts = self._build_experts(expert if isinstance(expert, Sequence) else [expert] * num_expert)
-        self.gate = build_gate(gate, (d_model, num_expert, world_size, top_k), gate_bias)
+        self.gate = _build_gate(gate, (d_model, num_expert, world_size, top_k), gate_bias)
         self.shared_experts = shared_experts
         self._form: Form | None = None  # of the latest call through `expert_fn`, for serving
 
@@ -220,7 +220,7 @@ class FMoE(PaddingAware):
             CONTEXT.layer = outer
         if self.gate_hook is not None:
             self.gate_hook(ids, scores, None)
-        return as_matrices(ids, scores, len(nested.first(tokens)), self.top_k)
+        return _as_matrices(ids, scores, len(nested.first(tokens)), self.top_k)
 
     def _gather(self, counts: Tensor) -> tuple[Tensor, int]:
         if self.settings.same_tokens:  # the ranks are one sender, and must drop alike
@@ -254,6 +254,32 @@ class FMoE(PaddingAware):
         if self.experts is not None and not isinstance(self.experts, nn.ModuleList):
             _stack_experts(state_dict, f"{prefix}experts.", dict(self.experts.named_parameters()))
         super()._load_from_state_dict(state_dict, prefix, *args)
+
+
+def _build_gate(gate: Callable[..., nn.Module], sizes: tuple[int, int, int, int], gate_bias: bool) -> nn.Module:
+    """`gate(d_model, num_expert, world_size, top_k)`, with `gate_bias=` if it takes one and has none yet."""
+    if isinstance(gate, nn.Module):
+        raise TypeError("gate= takes a class or a function, such as functools.partial(TopKGate, ...), not a module")
+    parameters = inspect.signature(gate).parameters
+    forwards = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+    naive = isinstance(gate, type) and issubclass(gate, NaiveGate)
+    takes = "gate_bias" in parameters or (forwards and (naive or not gate_bias))
+    settled = isinstance(gate, partial) and "gate_bias" in gate.keywords
+    return gate(*sizes, gate_bias=gate_bias) if takes and not settled else gate(*sizes)
+
+
+def _as_matrices(ids: Tensor, scores: Tensor, tokens: int, top_k: int) -> tuple[Tensor, Tensor]:
+    """A gate's answer as two [S, k]. FastMoE's gates also give flat ids, and scores [S, 1, k]."""
+    shape, other = ids.shape, scores.shape
+    if shape == other and len(shape) == 2 and shape[0] == tokens:
+        return ids, scores
+    if len(shape) > 1 or len(other) > 1:
+        top_k = shape[-1] if len(shape) > 1 else other[-1]
+    elif tokens:
+        top_k = ids.numel() // tokens
+    if not {shape, other} <= {(tokens, top_k), (tokens, 1, top_k), (tokens * top_k,)}:
+        raise ValueError(f"for {tokens} tokens the gate gave ids {list(shape)} and scores {list(other)}, not [S, k]")
+    return ids.reshape(tokens, top_k), scores.reshape(tokens, top_k)
 
 
 def _finite_where_masked(mask: Tensor, rows: Tensor) -> Tensor:

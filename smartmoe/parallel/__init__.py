@@ -1,1 +1,22 @@
-"""What a training loop needs when each rank holds other experts: gradient reduction, clipping and loss scaling."""
+"""What a training loop needs when each rank holds other experts. It attaches to the layers from outside.
+
+Start here
+    patches.py           lists every hook and patch, with its reason, and installs them
+    experts.py           tells which tensors are the experts', and which model a layer is part of
+    groups.py            finds the ranks that hold the same experts
+Averaging gradients
+    ddp.py               under torch's DDP
+    fsdp.py              under FSDP2: `shard_experts`
+    tensor_parallel.py   over a layer's `slice_group`
+    reducer.py           the all-reduces behind `ddp.py` and the grouped wrapper, `smartmoe/distributed.py`
+    sharing.py           experts whose weights have other users
+    drift.py             warns if the ranks' dense weights come to differ
+The optimizer's step
+    clipping.py          `clip_grad_norm_`
+    scaling.py           `GradScaler`
+State
+    state/               what `state_dict()` contains under each wrapper
+    rebalancing.py       `rebalance`, which moves experts between ranks
+    rows.py              cuts and joins stacks of experts and their optimizer state
+    waiting.py           waits for the other ranks, and says what it is waiting for
+"""

@@ -47,7 +47,7 @@ _MISTAKEN = (
 
 
 def on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None:
-    """DDP's constructor adopts the model before it copies rank 0's parameters: the last moment to save the experts."""
+    """DDP's constructor stores the model before it copies rank 0's parameters: the last moment to save the experts."""
     if not isinstance(parent, DistributedDataParallel) or module is None or parent._modules:
         return
     layers = spread_layers(module)

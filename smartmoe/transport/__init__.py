@@ -1,4 +1,24 @@
-"""How rows get from rank to rank."""
+"""How rows get from rank to rank. `open_transport`, below, picks one of the two transports.
+
+Keeping the ranks in step
+    group.py         `ExpertGroup`, which is what a layer uses. Start here
+    handshake.py     the first message of a call, and the errors that it can reveal
+    hosts.py         checks that all GPU ranks are about to run the same backward
+    together.py      raises one rank's exception on all of them
+    waiting.py       tells the user where a rank has been waiting for long
+    connection.py    the group's transfers, and what happens after one has failed
+Moving rows
+    wire.py          a row's format on the wire
+    interface.py     what the two transports must do
+    c10d.py          the transport made of `torch.distributed` calls
+    native.py        the transport for NVIDIA GPUs, in front of the C++ in cuda/
+    watchdog.py      turns its faults into exceptions
+    environment.py   sets the two variables of NCCL that it needs
+    profiled.py      shows transfers to profilers
+What the planner needs to know
+    nodes.py         which node holds which rank
+    link.py          how fast the links are
+"""
 
 import os
 import warnings

@@ -20,7 +20,7 @@ from smartmoe.transport.handshake import checksum
 from smartmoe.transport.interface import Transfer, TransportError
 from smartmoe.transport.link import Link, measure_link
 from smartmoe.transport.nodes import Nodes
-from smartmoe.transport.watched import watched
+from smartmoe.transport.profiled import profiled
 from smartmoe.transport.wire import WORD
 
 
@@ -128,7 +128,7 @@ class Connection:
         except TransportError as error:
             raise TransportError(f"{phase}: {error}") from error
         sent = (sum(sends) - sends[self.rank]) * incoming.shape[1] * incoming.element_size()
-        return GroupTransfer(watched(transfer, phase, bytes=sent, **facts), phase, self._settle)
+        return GroupTransfer(profiled(transfer, phase, bytes=sent, **facts), phase, self._settle)
 
     def send_to_all(self, phase: str, row: Tensor) -> tuple[Transfer, Tensor]:
         """Start an all-gather of one row of words. Also returns the buffer that it fills."""

@@ -136,11 +136,11 @@ def test_bad_arguments_are_refused_and_leave_the_model_as_it_was():
 
 def test_copies_save_and_generate_with_their_own_weights(tmp_path):
     model = smartmoe.replace_mlps(tiny("gpt2"), 3)
-    twins = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    copies = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     model.transformer.wpe.weight.data.zero_()
-    for twin in twins:
-        assert_same_outputs(twin, tiny("gpt2"), 0)
-        twin.save_pretrained(tmp_path)
+    for each in copies:
+        assert_same_outputs(each, tiny("gpt2"), 0)
+        each.save_pretrained(tmp_path)
         assert_same_outputs(smartmoe.from_pretrained(tmp_path), tiny("gpt2"), 0)
 
 

@@ -50,7 +50,7 @@ def test_a_native_transport_that_is_insisted_on_must_load(monkeypatch):
 
 
 @pytest.mark.parametrize("problems, level", [([], Level.OK), (["gather differs"], Level.FAULT)])
-def test_on_a_gpu_the_kernels_are_compared_with_their_twins(monkeypatch, problems, level):
+def test_on_a_gpu_the_kernels_are_compared_with_their_references(monkeypatch, problems, level):
     pytest.importorskip("triton")
     monkeypatch.setattr("smartmoe.experts.kernels.choice.unavailable", lambda device: None)
     monkeypatch.setattr("smartmoe.experts.kernels.choice.describe", lambda device: "tuned")

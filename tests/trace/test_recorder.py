@@ -20,7 +20,7 @@ import smartmoe
 from smartmoe.trace.ranges import span
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.interface import Transfer, TransportError
-from smartmoe.transport.watched import watched
+from smartmoe.transport.profiled import profiled
 
 NAP = 0.15  # seconds; far longer than anything else in these steps
 
@@ -41,7 +41,7 @@ class Broken(Transfer):
 
 def test_with_nothing_listening_nothing_is_made():
     transfer = Broken()
-    assert watched(transfer, "dispatch", chunk=0) is transfer and span("gate") is span("experts", chunk=1)
+    assert profiled(transfer, "dispatch", chunk=0) is transfer and span("gate") is span("experts", chunk=1)
 
 
 def test_a_range_does_not_break_a_compiled_graph():
@@ -142,7 +142,7 @@ def test_an_error_reaches_the_caller_and_the_trace_is_kept(tmp_path):
     for stale in "rank1.json", "rank2.json", "notes.txt":
         (tmp_path / stale).write_text("old")
     with pytest.raises(TransportError, match="cut"), smartmoe.record(tmp_path):
-        transfer = watched(Broken(), "combine")
+        transfer = profiled(Broken(), "combine")
         transfer.start(torch.ones(1))
         transfer.wait()
     assert sorted(path.name for path in tmp_path.iterdir()) == ["notes.txt", "rank0.json"]

@@ -1,3 +1,5 @@
+"""`smartmoe simulate`: predict a layer's step on a cluster that is only described."""
+
 import argparse
 import json
 import math

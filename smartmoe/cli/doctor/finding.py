@@ -1,3 +1,5 @@
+"""What one of the doctor's checks has found, and how serious that is."""
+
 from enum import Enum
 from typing import NamedTuple
 

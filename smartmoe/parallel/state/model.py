@@ -27,7 +27,7 @@ def under_ddp(layers: list[RoutedExperts], group: dist.ProcessGroup) -> None:
     _require_loaded_on_all(layers, group)
     for layer in layers:
         serve(layer)
-        _adopt(layer, Contract.WHOLE)
+        _set_contract(layer, Contract.WHOLE)
 
 
 def under_fsdp(layer: RoutedExperts, replicas: DeviceMesh) -> None:
@@ -39,13 +39,13 @@ def under_fsdp(layer: RoutedExperts, replicas: DeviceMesh) -> None:
         share.mesh = dtensors.joint_mesh(layer.group, replicas)
         names = () if is_list(share) else layer.experts.named_parameters()
         whole = share.mesh is not None and all(by_expert(p, len(share.ids()), name) for name, p in names)
-        _adopt(layer, Contract.DTENSORS if whole else Contract.SHARE)
+        _set_contract(layer, Contract.DTENSORS if whole else Contract.SHARE)
 
 
 def under_grouped_wrapper(layers: list[RoutedExperts], group: dist.ProcessGroup | None) -> None:
     _require_loaded_on_all(layers, group)
     for layer in layers:
-        _adopt(layer, Contract.SHARE)
+        _set_contract(layer, Contract.SHARE)
 
 
 def _require_loaded_on_all(layers: list[RoutedExperts], group: dist.ProcessGroup | None) -> None:
@@ -64,7 +64,7 @@ def _require_loaded_on_all(layers: list[RoutedExperts], group: dist.ProcessGroup
         share_of(layer).was_loaded = False
 
 
-def _adopt(layer: RoutedExperts, contract: Contract) -> None:
+def _set_contract(layer: RoutedExperts, contract: Contract) -> None:
     share = share_of(layer)
     share.wrapper = contract
     if is_list(share):

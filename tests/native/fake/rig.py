@@ -19,7 +19,7 @@ from fake.nccl import Gpu
 from fake.tensors import Watcher, tensors_in
 from fake.timeline import Timeline
 from smartmoe.trace import ranges
-from smartmoe.transport import native, watched
+from smartmoe.transport import native, profiled
 
 LIBRARY = str(Path(__file__).parents[3] / "build" / "native" / "libfake.so")
 Handler = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_char_p, ctypes.POINTER(ctypes.c_int64), ctypes.c_int)
@@ -49,7 +49,7 @@ class Rig(Gpu):
         torch.cuda.current_stream = self.current_stream
         torch.cuda.ExternalStream = lambda handle, device: Stream(handle)
         torch.cuda.stream, torch.cuda.device = self.on_stream, self.on_device
-        ranges._NSIGHT, ranges.labelled, watched._Timed = True, self.in_range, lambda transfer, label: transfer
+        ranges._NSIGHT, ranges.labelled, profiled._Timed = True, self.in_range, lambda transfer, label: transfer
         for name in ("tolist", "numpy"):  # these two bypass the dispatcher
             setattr(torch.Tensor, name, self.looking(name, getattr(torch.Tensor, name)))
         torch.Tensor.is_cpu = property(lambda tensor: not self.thread.spans)  # a layer takes its branches for GPUs

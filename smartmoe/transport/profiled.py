@@ -10,12 +10,12 @@ from smartmoe.trace.labels import IN_FLIGHT, START, WAIT, spell
 from smartmoe.transport.interface import Transfer
 
 
-def watched(transfer: Transfer, name: str, **facts: int) -> Transfer:
+def profiled(transfer: Transfer, name: str, **facts: int) -> Transfer:
     """The same transfer, with ranges round its start and its wait."""
-    return _Watched(transfer, spell(name, facts)) if ranges.recording() else transfer
+    return _Profiled(transfer, spell(name, facts)) if ranges.recording() else transfer
 
 
-class _Watched(Transfer):
+class _Profiled(Transfer):
     def __init__(self, transfer: Transfer, label: str) -> None:
         self.transfer, self.label = transfer, label
 
