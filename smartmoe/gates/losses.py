@@ -2,6 +2,9 @@
 
 A loss that nobody collects lapses when a new call comes after its backward, or after an optimizer's step. Calls without
 gradients, such as a reference model's, are summed apart, and count only while no other loss is waiting.
+
+A loss is *abandoned* once the program has dropped its call's output. It has a *debt* if its call ran inside a reentrant
+checkpoint or a compiled graph, which `recompute.py` explains.
 """
 
 import threading
