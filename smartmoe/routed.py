@@ -143,10 +143,10 @@ class RoutedExperts(OpaqueModule):
     def forward(self, x: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
         """`x [..., d]`, with global `expert_ids [..., k]` (-1 for none) and their `scores [..., k]`."""
         if torch.compiler.is_dynamo_compiling():
-            return self.as_operator("_forward", x, expert_ids, scores)
-        return self._forward(x, expert_ids, scores)
+            return self.as_operator("_forward_eagerly", x, expert_ids, scores)
+        return self._forward_eagerly(x, expert_ids, scores)
 
-    def _forward(self, x: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
+    def _forward_eagerly(self, x: Tensor, expert_ids: Tensor, scores: Tensor) -> Tensor:
         if x.ndim > 2 and x.shape[:-1] == expert_ids.shape[:-1] == scores.shape[:-1]:
             return self.route(*(each.flatten(0, -2) for each in (x, expert_ids, scores))).unflatten(0, x.shape[:-1])
         return self.route(x, expert_ids, scores)

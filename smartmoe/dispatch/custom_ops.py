@@ -52,7 +52,7 @@ class OpaqueModule(nn.Module):
 
     def _take_number(self) -> None:
         MODULES[number := next(MODULE_NUMBERS)] = self
-        self._number = torch.tensor([number], device="cpu")
+        self._operator_number = torch.tensor([number], device="cpu")
 
     def call_opaquely(
         self, method: str, inputs: Sequence[Tensor], results: Sequence[Tensor] = (), uses_parameters: bool = True
@@ -68,7 +68,7 @@ class OpaqueModule(nn.Module):
         trains = not weights or any(each.requires_grad or not each.numel() for each in (*weights, *inputs))
         anchor = ANCHOR if trains and results and torch.is_grad_enabled() else None
         trained = [weight for weight in weights if weight.requires_grad]
-        return torch.ops.smartmoe.call(self._number, method, list(inputs), trained, anchor, list(results))
+        return torch.ops.smartmoe.call(self._operator_number, method, list(inputs), trained, anchor, list(results))
 
     def can_be_opaque(self, runs_foreign_code: bool = False) -> bool:
         """Whether a graph break here can be spared.
@@ -77,11 +77,11 @@ class OpaqueModule(nn.Module):
         code has just changed this module. It also stays for the program's own code, which may store something for
         the rest of the model to read, unless the program has forbidden breaks.
         """
-        return _can_be_opaque(self._number, runs_foreign_code)
+        return _can_be_opaque(self._operator_number, runs_foreign_code)
 
     def ask_while_tracing(self, method: str, *constants: Any) -> Any:
         """`self.method(*constants)`, run once and for real. The answer must hold for all modules that look alike."""
-        return _ask(self._number, method, *constants)
+        return _ask(self._operator_number, method, *constants)
 
 
 def like(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -185,7 +185,7 @@ def _forward(
 ) -> list[Tensor]:
     module, device = MODULES[int(number)], (results[0] if results else number).device.type
     own: list[Tensor] = [each for each in module.parameters() if each.requires_grad] if parameters else []
-    if [each.data_ptr() for each in own] != [each.data_ptr() for each in parameters]:
+    if len(own) != len(parameters) or not all(map(_same, own, parameters)):
         raise RuntimeError(f"compiled code has changed parameters of a {type(module).__name__}: do that outside it")
     node = next(enclosing_nodes(), None)
     node = node if type(node).__name__ == "CompiledFunctionBackward" else None
@@ -215,6 +215,11 @@ def _backward(results: list[Tensor], output_grads: list[Tensor], given: list[int
     return _as_promised(grads, results) or _fake([])
 
 
+def _same(parameter: Tensor, passed: Tensor) -> bool:
+    """Inductor passes a copy of a parameter that is badly aligned."""
+    return parameter.data_ptr() == passed.data_ptr() or torch.equal(parameter, passed)
+
+
 def _run(number: Tensor, method: str, results: list[Tensor], *inputs: Tensor) -> list[Tensor]:
     outputs = getattr(MODULES[int(number)], method)(*inputs)
     return _as_promised([outputs] if isinstance(outputs, Tensor) else outputs or [], results)
@@ -228,7 +233,7 @@ def _as_promised(outputs: list[Tensor], results: list[Tensor]) -> list[Tensor]:
             f"an MoE layer or gate was compiled to return the shapes {promised}, but returned {shapes}: "
             "call it under torch.compiler.disable"
         )
-    outputs = [output.to(result.device, result.dtype).contiguous() for output, result in zip(outputs, results)]
+    outputs = [each.to(result, non_blocking=each.is_cpu).contiguous() for each, result in zip(outputs, results)]
     return [output.clone() if output.storage_offset() else output for output in outputs]
 
 

@@ -132,8 +132,10 @@ class FMoE(PaddingAware):
         """Tokens `[..., d_model]`, or lists and dicts of tensors with one row for each token."""
         if torch.compiler.is_dynamo_compiling() and isinstance(moe_inp, Tensor):
             ours = isinstance(self.gate, BaseGate) and self.gate.is_built_in and type(self).expert_fn is FMoE.expert_fn
-            return self.as_operator("_forward", moe_inp, runs_foreign_code=not ours or self.gate_hook is not None)
-        return self._forward(moe_inp)
+            return self.as_operator(
+                "_forward_eagerly", moe_inp, runs_foreign_code=not ours or self.gate_hook is not None
+            )
+        return self._forward_eagerly(moe_inp)
 
     def _expected_output(self, width: int, dtype: torch.dtype, device: torch.device) -> tuple[int, torch.dtype] | None:
         if self._core_calls_experts():
@@ -141,7 +143,7 @@ class FMoE(PaddingAware):
         return self._try_experts(self.expert_fn, width, dtype, device)  # None unless it returns a single matrix
 
     @torch._disable_dynamo
-    def _forward(self, moe_inp: Nest) -> Nest:  # type: ignore[override]
+    def _forward_eagerly(self, moe_inp: Nest) -> Nest:  # type: ignore[override]
         for hook in HOOKS.before_gate:
             hook(self)
         slicers = self.slice_group if self.slice_size > 1 else None

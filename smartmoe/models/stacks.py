@@ -35,7 +35,7 @@ class ModelExperts(PaddingAware):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         """If the layer is itself a unit of FSDP2, the operator must hold its hooks, which would break the graph."""
-        if torch.compiler.is_dynamo_compiling() and is_fsdp_unit(self) and not kwargs:
+        if torch.compiler.is_dynamo_compiling() and is_fsdp_unit(self) and len(args) <= 3 and not kwargs:
             return self.as_operator("_call_with_hooks", *args)
         return super()._call_impl(*args, **kwargs)
 

@@ -29,10 +29,10 @@ class UpcycledMLP(ModelExperts):
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if torch.compiler.is_dynamo_compiling():
-            return self.as_operator("_forward", x, runs_foreign_code=not self.gate.is_built_in)
-        return self._forward(x)
+            return self.as_operator("_forward_eagerly", x, runs_foreign_code=not self.gate.is_built_in)
+        return self._forward_eagerly(x)
 
-    def _forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
+    def _forward_eagerly(self, x: Tensor) -> Tensor:  # type: ignore[override]
         rows = x.reshape(-1, x.shape[-1])
         with span("gate"):
             ids, scores = self.gate(rows)

@@ -214,6 +214,18 @@ def test_weights_that_compiled_code_swaps_in_are_used():
     assert_close(compiled(lambda x: swapped(x), fullgraph=False)(x), swapped(x))
 
 
+def test_weights_that_compiled_code_changes_first_are_refused():
+    block = Model().blocks[0]
+
+    def changing(x):
+        with torch.no_grad():
+            block.moe.experts.htoh4.weight.mul_(2)
+        return block(x)
+
+    with pytest.raises(RuntimeError, match="compiled code has changed parameters of a RoutedExperts"):
+        compiled(changing)(batch(0))
+
+
 def rank_without_experts_and_bad_input():
     count = 1 - dist.get_rank()
     layer = smartmoe.RoutedExperts(smartmoe.StackedMLP(count, WIDTH, 4), num_experts=1).double()
