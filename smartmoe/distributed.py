@@ -15,7 +15,7 @@ from smartmoe.parallel.drift import DriftWatch
 from smartmoe.parallel.experts import copy_from_first_rank, layers_with_experts, owners, set_model, spread_layers
 from smartmoe.parallel.groups import duplicate, ranks_of, replicas, slice_group_of
 from smartmoe.parallel.reducer import Averaging, Reducer
-from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.sharing import settle_shared_weights
 from smartmoe.parallel.state.model import under_grouped_wrapper
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts
@@ -47,7 +47,7 @@ class DistributedGroupedDataParallel(nn.Module):
             self._reducer.listen_to(layer)
             set_model(layer, module)
         under_grouped_wrapper(self._spread, self.comms["dp"])
-        require_untied(module)
+        settle_shared_weights(module)
         for _, layer in layers_with_experts(module):
             if slice_group_of(layer):
                 among = self.comms.get(getattr(layer, "expert_dp_comm", "dp"), self.comms["dp"])

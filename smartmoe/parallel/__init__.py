@@ -4,6 +4,7 @@ Start here
     patches.py           lists every hook and patch, with its reason, and installs them
     experts.py           tells which tensors are the experts', and which model a layer is part of
     groups.py            finds the ranks that hold the same experts
+    pipeline.py          keeps layers and gates within their pipeline stage
 Averaging gradients
     ddp.py               under torch's DDP
     fsdp.py              under FSDP2: `shard_experts`

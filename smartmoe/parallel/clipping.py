@@ -10,12 +10,13 @@ from torch import Tensor, nn
 
 from smartmoe.parallel.experts import (
     layers_with_experts,
+    layers_with_idle_ranks,
     live_spread_layers,
     memory_of,
     model_of,
-    require_experts_on_every_rank,
     spread_parameters,
 )
+from smartmoe.parallel.sharing import common_weights
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_sharded, local
 from smartmoe.transport.waiting import waiting_for_ranks
@@ -49,7 +50,8 @@ def clip_grad_norm_(
     modules = set(model.modules())
     layers = [layer for _, layer in layers_with_experts(model)]
     layers += [layer for layer in live_spread_layers() if layer.experts in modules and layer not in modules]
-    layer_of = {p: layer for layer in layers for p in layer.experts.parameters()}
+    common = {p for layer in layers for p in common_weights(layer)}
+    layer_of = {p: layer for layer in layers for p in layer.experts.parameters() if p not in common}
     # The collectives follow from the layers and parameters, which the ranks agree on, and never from the gradients.
     gradients: Gradients = {group: [] for group in (None, *(layer.group for layer in layers))}
     for p in model.parameters():
@@ -75,7 +77,8 @@ def get_total_norm(
 ) -> Tensor:
     """Takes the place of torch's function. All of a model's gradients give the norm over all ranks.
 
-    A part of them gives this rank's norm, since one rank alone may be logging it.
+    A part of them gives this rank's norm, since one rank alone may be logging it. If that norm is then used to
+    clip, it is completed first.
     """
     tensors = [tensors] if isinstance(tensors, Tensor) else list(tensors)
     norm = None if _compiling_without_experts(tensors) else _norm_with_experts(tensors, norm_type, error_if_nonfinite)
@@ -108,13 +111,15 @@ def _compiling_without_experts(gradients: list[Tensor]) -> bool:
 def _norm_with_experts(gradients: list[Tensor], order: float, error_if_nonfinite: bool) -> Tensor | None:
     """None if no gradient is a spread expert's."""
     _MEASURED_LOCALLY.clear()
-    layers = _layers_of(gradients)
-    if not any(layer is not None for layer in layers):
+    layers, with_idle_ranks = _layers_of(gradients), _with_idle_ranks(gradients)
+    has_experts = any(layer is not None for layer in layers)
+    if not (has_experts or with_idle_ranks):
         return None
-    if _are_whole_models(gradients, layers):
+    if _are_whole_models(gradients, [*layers, *with_idle_ranks]):
         return _norm_over_ranks(gradients, layers, order, error_if_nonfinite)
-    if None in layers:
-        _MEASURED_LOCALLY[tuple(map(memory_of, gradients))] = order
+    _MEASURED_LOCALLY[tuple(map(memory_of, gradients))] = order
+    if not has_experts:
+        return None
     return total_norm({None: [(gradient, ()) for gradient in gradients]}, gradients[0], order, error_if_nonfinite)
 
 
@@ -122,9 +127,12 @@ def _norm_with_experts(gradients: list[Tensor], order: float, error_if_nonfinite
 def _clip_with_experts(gradients: list[Tensor], max_norm: float, norm: Tensor) -> bool:
     """False if torch's own function will do."""
     order = _MEASURED_LOCALLY.pop(tuple(map(memory_of, gradients)), None) if _MEASURED_LOCALLY else None
-    if order is not None and max_norm < NO_LIMIT:
-        # This is no logging after all. Dense gradients are about to be scaled, which all ranks must do alike.
-        norm.copy_(_norm_over_ranks(gradients, _layers_of(gradients), order, False))
+    if order is not None and max_norm < NO_LIMIT:  # this is no logging after all, so it must do what one process would
+        layers = _layers_of(gradients)
+        if _are_single_experts(gradients, layers) and not _with_idle_ranks(gradients):
+            norm.copy_(total_norm({None: [(each, shard_groups(each)) for each in gradients]}, norm, order, False))
+        else:
+            norm.copy_(_norm_over_ranks(gradients, layers, order, False))
     if is_sharded(norm) or not any(map(is_sharded, gradients)) or all(each is None for each in _layers_of(gradients)):
         return False
     scale_down(gradients, max_norm, norm)
@@ -141,23 +149,54 @@ def _layers_of(gradients: list[Tensor]) -> list[RoutedExperts | None]:
     return layers
 
 
+def _with_idle_ranks(gradients: list[Tensor]) -> list[RoutedExperts]:
+    """The layers in these gradients' models of which some rank holds no expert. That rank's list may be empty."""
+    layers = layers_with_idle_ranks()
+    if not layers or not gradients:
+        return [layer for layer in layers if not any(p.numel() for p in layer.experts.parameters())]
+    given = set(map(memory_of, gradients))
+    return [layer for layer in layers if not given.isdisjoint(_gradient_memory(model_of(layer).parameters()))]
+
+
+def _are_single_experts(gradients: list[Tensor], layers: list[RoutedExperts | None]) -> bool:
+    """Whether they are of particular modules in a list of experts, which no other rank has, and not of all experts."""
+    lists = {layer for layer in layers if layer is not None and isinstance(layer.experts, nn.ModuleList)}
+    if not lists or lists != set(layers):
+        return False
+    if len(lists) == 1 and 1 in next(iter(lists)).placement.sizes:  # one expert looks like all of them
+        return True
+    given = set(map(memory_of, gradients))
+    by_expert = (_gradient_memory(expert.parameters()) for layer in lists for expert in layer.experts)
+    return any(theirs and given.isdisjoint(theirs) for theirs in by_expert)
+
+
+def _gradient_memory(parameters: Iterable[Tensor]) -> set[Hashable]:
+    return {memory_of(p.grad) for p in parameters if p.grad is not None}
+
+
 def _are_whole_models(gradients: list[Tensor], layers: list[RoutedExperts | None]) -> bool:
     """All of a model's gradients on one device mesh count as whole: accelerate and Trainer ask for a mesh at a time."""
     models, given = {model_of(layer) for layer in set(layers) if layer is not None}, set(map(id, gradients))
     others = [p.grad for model in models for p in model.parameters() if p.grad is not None and id(p.grad) not in given]
     if not others:
         return True
-    memory, meshes = set(map(memory_of, gradients)), {getattr(each, "device_mesh", None) for each in gradients}
+    memory = set(map(memory_of, gradients))
+    meshes = {getattr(each, "device_mesh", None) for each in gradients} or {None}
     return all(memory_of(each) in memory for each in others if getattr(each, "device_mesh", None) in meshes)
 
 
 def _norm_over_ranks(
     tensors: list[Tensor], layers: list[RoutedExperts | None], order: float, error_if_nonfinite: bool
 ) -> Tensor:
-    require_experts_on_every_rank({layer for layer in layers if layer is not None}, "smartmoe.clip_grad_norm_")
+    if _with_idle_ranks(tensors):
+        raise ValueError(
+            "some ranks hold no expert of an MoE layer, so torch would leave them out: use smartmoe.clip_grad_norm_"
+        )
+    common = _gradient_memory(p for layer in set(layers) if layer is not None for p in common_weights(layer))
     gradients: Gradients = {None: []}
     for tensor, layer in zip(tensors, layers):
-        gradients.setdefault(None if layer is None else layer.group, []).append((tensor, shard_groups(tensor)))
+        group = None if layer is None or (common and memory_of(tensor) in common) else layer.group
+        gradients.setdefault(group, []).append((tensor, shard_groups(tensor)))
     return total_norm(gradients, tensors[0], order, error_if_nonfinite)
 
 

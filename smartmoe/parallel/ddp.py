@@ -25,7 +25,7 @@ from smartmoe.parallel.experts import (
 )
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered, ranks_of, replicas, slice_group_of
 from smartmoe.parallel.reducer import Averaging, Reducer
-from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.sharing import settle_shared_weights
 from smartmoe.parallel.state.model import under_ddp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.routed import RoutedExperts, Run
@@ -56,7 +56,7 @@ def on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None
         raise ValueError(_MISTAKEN)
     if layers:
         _require_ignore_list(parent)
-        require_untied(module)
+        settle_shared_weights(module)
         _take_over_experts(parent, module, layers)
     else:
         _REPLICATED.add(module)

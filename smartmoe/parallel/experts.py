@@ -93,10 +93,15 @@ def with_other_experts(layer: RoutedExperts, ranks: Iterable[int]) -> list[int]:
     return sorted(mixed) if len(mixed) > 1 else []
 
 
-def require_experts_on_every_rank(layers: Iterable[RoutedExperts], instead: str) -> None:
-    """torch's tools are given tensors, by which a rank without experts cannot tell that it has to take part."""
-    if not all(layer.placement.sizes.all() for layer in layers):
-        raise ValueError(f"some ranks hold no expert of an MoE layer, so torch would leave them out: use {instead}")
+def layers_with_idle_ranks() -> list[RoutedExperts]:
+    """Those of which some rank holds no expert. Only the dense tensors of the layer's model tell it to take part."""
+    return [layer for layer in live_spread_layers() if not layer.placement.sizes.all()]
+
+
+@torch.no_grad()
+def fingerprint(parameters: Iterable[Tensor]) -> str:
+    """Tells weights that were drawn or trained apart."""
+    return repr([(p.shape, p.is_meta or local(p).flatten()[:8].tolist()) for p in parameters])
 
 
 @torch.no_grad()

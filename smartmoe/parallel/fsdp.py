@@ -14,16 +14,19 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from smartmoe.groups import backend_of
-from smartmoe.parallel.experts import layers_with_experts, model_of, spread_layers, with_other_experts
+from smartmoe.parallel.experts import fingerprint, layers_with_experts, model_of, spread_layers, with_other_experts
 from smartmoe.parallel.groups import DATA_PARALLEL, alone, gathered, ranks_of, replicas, slice_group_of
-from smartmoe.parallel.sharing import require_untied
+from smartmoe.parallel.pipeline import job_has_pipeline
+from smartmoe.parallel.sharing import settle_shared_weights
 from smartmoe.parallel.state.model import under_fsdp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
+from smartmoe.parallel.waiting import roll_call
 from smartmoe.routed import RoutedExperts, Run
-from smartmoe.sharded import is_fsdp_unit, is_sharded, local
+from smartmoe.sharded import is_fsdp_unit, is_sharded
 
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, tuple] = weakref.WeakKeyDictionary()  # how experts looked as they passed
 _GUESSED: weakref.WeakKeyDictionary[RoutedExperts, list[int]] = weakref.WeakKeyDictionary()  # replicas, without a mesh
+_REPLICAS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()  # for each job, by share
 _PREFETCHING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # outermost units
 _PASS_THE_MESH = "Pass shard_experts the mesh of the ranks that hold the same experts, even if that is one rank."
 
@@ -38,15 +41,13 @@ def shard_experts(model: nn.Module, mesh: DeviceMesh | None = None, **options: A
 
     policy = options.pop("mp_policy", MixedPrecisionPolicy())
     options["mp_policy"] = dataclasses.replace(policy, cast_forward_inputs=False)  # the scores keep their precision
-    require_untied(model, even_if_frozen=True)  # a parameter can be in one unit only
-    if mesh is None:
-        names = tuple(name for name, _ in layers_with_experts(model))
-        _refuse_other_stages(len(set(gathered(names))) > 1)
+    settle_shared_weights(model, even_if_frozen=True)  # a parameter can be in one unit only
+    found = _find_replicas(model) if mesh is None else {}
     meshes: dict[nn.Module, DeviceMesh] = {}
     for _, layer in layers_with_experts(model):  # all are checked before any is changed
         if is_fsdp_unit(layer.experts):  # shared with a layer of an earlier call
             continue
-        layer_mesh = meshes[layer.experts] = meshes.get(layer.experts) or mesh or _replica_mesh(layer, model)
+        layer_mesh = meshes[layer.experts] = meshes.get(layer.experts) or mesh or _mesh_of(found[layer], model)
         _check_mesh(layer, layer_mesh)
         DATA_PARALLEL[layer] = [weakref.ref(group) for group in layer_mesh.get_all_groups()]
         leave_to_wrapper(layer, experts=layer_mesh.mesh.flatten().tolist())
@@ -127,21 +128,36 @@ def _check_mesh(layer: RoutedExperts, mesh: DeviceMesh) -> None:
         )
 
 
-def _replica_mesh(layer: RoutedExperts, model: nn.Module) -> DeviceMesh:
-    """Ranks with the same share of a layer are taken for replicas, unless they may be other pipeline stages."""
-    group = replicas(layer, None) or alone()
-    if layer.world_size < dist.get_world_size():
-        _refuse_other_stages(len(set(gathered(_fingerprint(layer), group))) > 1)
-        _GUESSED[layer] = ranks_of(group)
+def _find_replicas(model: nn.Module) -> dict[RoutedExperts, dist.ProcessGroup]:
+    """Ranks with the same share of a layer are taken for replicas, unless they may be other pipeline stages.
+
+    The ranks talk only until they know the groups, since stages may differ in how often they come here.
+    """
+    layers, world = layers_with_experts(model), dist.distributed_c10d._get_default_group()
+    keys = {layer: (layer.group and layer.group.group_name, *layer.placement.order.tolist()) for _, layer in layers}
+    guessed = [layer for layer in keys if layer.world_size < world.size()]
+    known = _REPLICAS.setdefault(world, weakref.WeakValueDictionary())
+    if not known or not all(key in known for key in keys.values()):
+        if guessed or not layers:
+            roll_call("shard_experts", f"In a pipeline: {_PASS_THE_MESH}", unless=job_has_pipeline)
+            if job_has_pipeline():
+                raise ValueError(f"some ranks of this job are the stages of a pipeline. {_PASS_THE_MESH}")
+            _refuse_other_stages(len(set(gathered(tuple(name for name, _ in layers)))) > 1)
+        groups = {layer: replicas(layer, None) or alone() for layer in keys}
+        for layer in guessed:
+            _refuse_other_stages(len(set(gathered(fingerprint(layer.experts.parameters()), groups[layer]))) > 1)
+        known.update({keys[layer]: group for layer, group in groups.items()})
+    for layer in guessed:
+        if not is_fsdp_unit(layer.experts):
+            _GUESSED[layer] = ranks_of(known[keys[layer]])
+    return {layer: known[key] for layer, key in keys.items()}
+
+
+def _mesh_of(group: dist.ProcessGroup, model: nn.Module) -> DeviceMesh:
     device = next(model.parameters()).device.type
     if device in ("cpu", "meta"):  # as fully_shard does, move the model to the accelerator
         device = "cuda" if backend_of(group, "cuda") == "nccl" else "cpu"
     return DeviceMesh.from_group(group, device)
-
-
-@torch.no_grad()
-def _fingerprint(layer: RoutedExperts) -> str:
-    return repr([(p.shape, p.is_meta or local(p).flatten()[:8].tolist()) for p in layer.experts.parameters()])
 
 
 def _refuse_other_stages(seen_here: bool) -> None:

@@ -1,8 +1,8 @@
 """Everything that smartmoe changes in other libraries. No other module does.
 
 Training tools take each rank's parameters for a copy of the other ranks', which is untrue of spread experts, those that
-differ from rank to rank. A public hook corrects that where there is one, and a `Patch` elsewhere. Only DDP's hook is
-there from the import on; the rest comes with the first spread layer. Calls without spread experts pass through.
+differ from rank to rank. A public hook corrects that where there is one, and a `Patch` elsewhere. The import adds only
+DDP's hook and those of pipelines; the rest comes with the first spread layer. Calls without such experts pass through.
 """
 
 import inspect
@@ -20,7 +20,8 @@ from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from smartmoe.gates import attached, losses, selection_bias
-from smartmoe.parallel import clipping, ddp, experts, fsdp, reducer, scaling, sharing, tensor_parallel
+from smartmoe.groups import rank_and_size
+from smartmoe.parallel import clipping, ddp, experts, fsdp, pipeline, reducer, scaling, sharing, tensor_parallel
 from smartmoe.parallel.state import dtensors, share
 from smartmoe.parallel.state import model as model_state
 from smartmoe.parallel.state import optimizer as optimizer_state
@@ -143,13 +144,31 @@ OTHER_SCALERS = Patch(
     "bfloat16, which needs no loss scaling",
 )
 
-# Zero-bubble schedules would drop the gradients of every FSDP2 unit that was sharded again after its forward.
-PIPELINE_STAGE = Patch(
-    "torch.distributed.pipelining.stage:_PipelineStageBase.backward_maybe_with_nosync",
-    ("self", "backward_type", "bwd_kwargs"),
-    fsdp.gather_for_split_backward,
-    ("torch.distributed.pipelining.stage:_PipelineStageBase.backward_weight_one_chunk",),
-    "a schedule that does not split backward, such as ScheduleInterleaved1F1B",
+PIPELINE_PATCHES = (
+    # By default a gate balances the tokens of all ranks, which would mix it up with the gates of other stages.
+    Patch(
+        "torch.distributed.pipelining.stage:_PipelineStageBase.__init__",
+        ("self", "submodule"),
+        pipeline.new_stage,
+        ("torch.distributed.pipelining:PipelineStage.__init__",),
+        "an earlier version of torch",
+    ),
+    # The trial run from which a stage learns its shapes would count in load statistics and move selection biases.
+    Patch(
+        "torch.distributed.pipelining:PipelineStage._prepare_forward_infra",
+        ("self", "num_microbatches"),
+        pipeline.infer_shapes,
+        ("torch.distributed.pipelining:PipelineStage.__init__",),
+        "an earlier version of torch",
+    ),
+    # Zero-bubble schedules would drop the gradients of every FSDP2 unit that was sharded again after its forward.
+    Patch(
+        "torch.distributed.pipelining.stage:_PipelineStageBase.backward_maybe_with_nosync",
+        ("self", "backward_type", "bwd_kwargs"),
+        fsdp.gather_for_split_backward,
+        ("torch.distributed.pipelining.stage:_PipelineStageBase.backward_weight_one_chunk",),
+        "a schedule that does not split backward, such as ScheduleInterleaved1F1B",
+    ),
 )
 
 # Under FSDP2, experts that have moved are in a `state_dict` as a copy, which a load would fill in vain.
@@ -182,6 +201,7 @@ def attach() -> None:
         ddp.check_layer,
         reducer.tick_at_exchanges,
         fsdp.gather_experts,
+        sharing.sum_common_gradients,
         tensor_parallel.average_over_slices,
     ]
     HOOKS.saved += [_on_save, sharing.note_saved, model_state.after_saving]
@@ -192,6 +212,7 @@ def attach() -> None:
     model_state.ON_FSDP += [partial(install, BROADCAST_STATE), partial(install, LOAD_IN_PLACE)]
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
+    _adapt_pipelines_if_imported()  # also on a stage that has no MoE layer
 
 
 def _on_new_layer(layer: RoutedExperts) -> None:
@@ -200,6 +221,9 @@ def _on_new_layer(layer: RoutedExperts) -> None:
         share.track(layer)
         sharing.origin_of(layer)  # before anyone copies the layer
         _adapt_training_tools()
+    if layer.world_size < rank_and_size()[1]:  # the other ranks may be other stages
+        _adapt_pipelines()
+    _adapt_pipelines_if_imported()
 
 
 def _watch_steps() -> None:
@@ -208,9 +232,19 @@ def _watch_steps() -> None:
 
 
 def _on_call(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
-    if "torch.distributed.pipelining.stage" in sys.modules:
-        install(PIPELINE_STAGE)
+    _adapt_pipelines_if_imported()
     return run(x, scores)
+
+
+def _adapt_pipelines_if_imported() -> None:
+    if "torch.distributed.pipelining.stage" in sys.modules:
+        _adapt_pipelines()
+
+
+@cache
+def _adapt_pipelines() -> None:
+    for patch in PIPELINE_PATCHES:
+        install(patch)
 
 
 def _on_save(layer: RoutedExperts, *_: object) -> None:

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.parallel.clipping import shard_groups
-from smartmoe.parallel.experts import require_experts_on_every_rank, spread_parameters
+from smartmoe.parallel.experts import layers_with_idle_ranks, live_spread_layers, model_of
 from smartmoe.sharded import local
 from smartmoe.transport.waiting import waiting_for_ranks
 
@@ -21,6 +21,11 @@ class GradScaler(torch.amp.GradScaler):
     def __init__(self, *args: Any, group: dist.ProcessGroup | None = None, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.group = group
+
+    def _check_scale_growth_tracker(self, funcname: str) -> tuple[Tensor, Tensor]:
+        if self._scale is None:  # only a pipeline's last stage has a loss to scale
+            self._lazy_init_scale_growth_tracker(torch.device(self._device))
+        return super()._check_scale_growth_tracker(funcname)
 
     def _unscale_grads_(
         self, optimizer: torch.optim.Optimizer, inv_scale: Tensor, found_inf: Tensor, allow_fp16: bool
@@ -34,10 +39,13 @@ def unscale_grads(
     original: Callable[..., Any], scaler: torch.amp.GradScaler, optimizer: torch.optim.Optimizer, *args: Any
 ) -> dict[torch.device, Tensor]:
     """Takes the place of that method in torch's scaler, which has no group and so asks the experts for theirs."""
-    layer_of, parameters = spread_parameters(), [p for group in optimizer.param_groups for p in group["params"]]
-    if not (layers := dict.fromkeys(layer_of[p] for p in parameters if p in layer_of)):
+    parameters = dict.fromkeys(p for group in optimizer.param_groups for p in group["params"])
+    layers, with_idle_ranks = [], layers_with_idle_ranks()
+    for layer in live_spread_layers():
+        if any(p in parameters for p in (model_of(layer) if layer in with_idle_ranks else layer.experts).parameters()):
+            layers.append(layer)
+    if not layers:
         return original(scaler, optimizer, *args)
-    require_experts_on_every_rank(layers, "smartmoe.GradScaler")
     groups = [*(layer.group for layer in layers), *(group for p in parameters for group in shard_groups(p))]
     return unscale_together(partial(original, scaler), dict.fromkeys(groups), optimizer, *args)
 

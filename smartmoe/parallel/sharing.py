@@ -1,17 +1,24 @@
-"""Experts whose weights have other users: a dense module that is tied to them, or a copy such as a moving average."""
+"""Experts whose weights have other users: a dense module, the other experts, or a copy such as a moving average."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
-from smartmoe.parallel.experts import live_spread_layers, model_of, spread_layers
+from smartmoe.experts.mlp import StackedMLP
+from smartmoe.groups import GroupRef
+from smartmoe.parallel.experts import fingerprint, live_spread_layers, model_of, spread_layers
 from smartmoe.parallel.groups import gathered
 from smartmoe.routed import RoutedExperts, Run
 
 _TIES: WeakKeyDictionary[RoutedExperts, tuple[tuple[int, int], dict[str, Tensor]]] = WeakKeyDictionary()
+_COMMON: WeakKeyDictionary[RoutedExperts, list[str]] = WeakKeyDictionary()  # names within the layer's experts
+_SUMMED = WeakIdKeyDictionary()  # parameters
 _LAST_SAVED: WeakKeyDictionary[RoutedExperts, dict[str, Any]] = WeakKeyDictionary()  # the metadata of a state_dict
 
 
@@ -31,8 +38,8 @@ def tied_weights(model: nn.Module, layer: RoutedExperts) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in dense(model, "") if parameter in theirs}
 
 
-def require_untied(model: nn.Module, *, even_if_frozen: bool = False) -> None:
-    """All ranks call this, and all raise unless each tied weight is frozen, and tied on every rank."""
+def settle_shared_weights(model: nn.Module, *, even_if_frozen: bool = False) -> None:
+    """A wrapper calls this on all ranks. All raise unless each tied weight is frozen, and tied on every rank."""
     layers = spread_layers(model)
     trains = {name: p.requires_grad for layer in layers for name, p in tied_weights(model, layer).items()}
     for group in dict.fromkeys(layer.group for layer in layers):
@@ -40,6 +47,48 @@ def require_untied(model: nn.Module, *, even_if_frozen: bool = False) -> None:
         for name in sorted(set().union(*everyones)):
             if even_if_frozen or any(theirs.get(name, True) for theirs in everyones):
                 raise _tie_error(name)
+        _find_common_weights([layer for layer in layers if layer.group is group], group)
+
+
+def _find_common_weights(layers: list[RoutedExperts], group: dist.ProcessGroup | None) -> None:
+    """A weight that all of a rank's experts use, and that is the same on every rank, is one weight of the layer."""
+    mine = [{(name, fingerprint([p])) for name, p in _used_by_all_experts(layer)} for layer in layers]
+    for layer, everyones in zip(layers, zip(*gathered(mine, group))):
+        holders = [theirs for theirs, size in zip(everyones, layer.placement.sizes) if size]
+        _COMMON[layer] = sorted(name for name, _ in set.intersection(*holders))
+        if _COMMON[layer] and len(holders) < layer.world_size:
+            raise ValueError(
+                f"all experts of an MoE layer share {_COMMON[layer][0]!r}, but some ranks hold none of them and could "
+                "not help to train it. Give each expert a copy, or use fewer ranks for the layer."
+            )
+
+
+def _used_by_all_experts(layer: RoutedExperts) -> list[tuple[str, Tensor]]:
+    experts = layer.experts
+    if isinstance(experts, StackedMLP) and isinstance(experts.activation, nn.Module):
+        return list(experts.activation.named_parameters("activation"))
+    if isinstance(experts, nn.ModuleList) and len(experts) and layer.placement.sizes.max() > 1:
+        shared = set.intersection(*(set(expert.parameters()) for expert in experts))
+        return [(name, p) for name, p in experts[0].named_parameters("0") if p in shared]
+    return []
+
+
+def common_weights(layer: RoutedExperts) -> list[Tensor]:
+    """The weights that the experts of all ranks share. Like dense ones, each rank has a copy."""
+    return [layer.experts.get_parameter(name) for name in _COMMON.get(layer, ())]
+
+
+def sum_common_gradients(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+    """They are looked up at each call, since FSDP2 shows the parameters that get gradients only during a call."""
+    for parameter in common_weights(layer):
+        if parameter.requires_grad and parameter not in _SUMMED:
+            _SUMMED[parameter] = parameter.register_hook(partial(_sum, GroupRef(layer.group)))
+    return run(x, scores)
+
+
+def _sum(ranks: GroupRef, gradient: Tensor) -> Tensor:
+    dist.all_reduce(total := gradient.clone(memory_format=torch.contiguous_format), group=ranks.group)
+    return total
 
 
 def check_ties(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:

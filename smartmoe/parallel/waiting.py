@@ -29,8 +29,10 @@ def wait_until(ready: Callable[[], object], seconds: float, news: Callable[[], s
     return True
 
 
-def roll_call(name: str, advice: str, group: dist.ProcessGroup | None = None) -> None:
-    """Wait until all ranks of `group` have called `name`. After a timeout they are still in step."""
+def roll_call(
+    name: str, advice: str, group: dist.ProcessGroup | None = None, unless: Callable[[], bool] = lambda: False
+) -> None:
+    """Wait until all ranks of `group` have called `name`, or `unless()` holds. A timeout leaves them in step."""
     group = group or dist.group.WORLD
     if group is None or (ranks := group.size()) == 1:
         return
@@ -43,7 +45,7 @@ def roll_call(name: str, advice: str, group: dist.ProcessGroup | None = None) ->
     def news() -> str:
         return f"only {present()} of {ranks} ranks have called {name}. {advice}"
 
-    if not wait_until(lambda: present() >= ranks, timeout_of(group).total_seconds(), news):
+    if not wait_until(lambda: present() >= ranks or unless(), timeout_of(group).total_seconds(), news):
         error = TimeoutError(news())
         store.add(key, -1)
         raise error

@@ -71,6 +71,38 @@ def test_another_stage_is_not_taken_for_a_replica():
     on_ranks(4, stages_without_a_mesh)
 
 
+def stages_that_call_unequally_often():
+    from torch.distributed.pipelining import PipelineStage
+
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("stage", "expert"))
+    group, stage = mesh.get_group("expert"), mesh["stage"].get_local_rank()
+    model = Model(group)
+    del model.blocks[1 + stage :]
+    for block in model.blocks:
+        smartmoe.shard_experts(block)
+    dist.barrier()
+    with pytest.raises(ValueError, match="for replicas.*Pass shard_experts the mesh"):
+        fully_shard(model, mesh=mesh["expert"])(batch(0))
+    with pytest.raises(ValueError, match="replicas of the MoE layer 'blocks.0.moe' include ranks .* pipeline stages"):
+        PipelineStage(model, stage, 2, torch.device("cpu"), group=mesh.get_group("stage"))
+
+
+def a_stage_that_never_calls():
+    from torch.distributed.pipelining import PipelineStage
+
+    model = Model()
+    if dist.get_rank() == 0:
+        PipelineStage(model.after, 0, 2, torch.device("cpu"))
+    else:
+        with pytest.raises(ValueError, match="stages of a pipeline. Pass shard_experts the mesh"):
+            smartmoe.shard_experts(model)
+
+
+def test_stages_without_a_mesh_do_not_wait_for_each_other():
+    on_ranks(4, stages_that_call_unequally_often)
+    on_ranks(2, a_stage_that_never_calls)
+
+
 def sliced():
     """Ranks 0 and 1 hold the same tokens, as do 2 and 3, and every wrapper reduces only across those pairs."""
     mesh = dist.init_device_mesh("cpu", (1, 2, 2), mesh_dim_names=("alone", "dp", "tp"))

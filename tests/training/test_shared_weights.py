@@ -61,6 +61,39 @@ def test_a_weight_tied_to_the_dense_model_is_refused_on_every_rank_if_it_trains(
     on_ranks(2, ties)
 
 
+def with_common_weight(group, kind, experts=4):
+    model = Model(group, kind, experts)
+    for block in model.blocks:
+        if kind == "stacked":
+            block.moe.experts.activation = nn.PReLU().double()
+        else:
+            torch.manual_seed(5)
+            common = nn.Linear(8, 8).double()
+            for expert in block.moe.experts:
+                expert.append(common)
+    return model
+
+
+def common_weights():
+    group, lopsided = expert_group(2), torch.tensor([[0, 1]]).repeat(TOKENS, 1)
+    for wrapper, kind in zip(WRAPPERS * 2, ["stacked"] * 3 + ["modules"] * 3):
+        model, reference = wrap(with_common_weight(group, kind), wrapper), with_common_weight(None, kind)
+        for choice in PAIRS, lopsided:  # the second accumulates, and gives one rank no tokens
+            backward(model, share(batch(0)), share(choice)), backward(reference, batch(0), choice)
+        reduce(model)
+        for clip in smartmoe.clip_grad_norm_, lambda each, limit: nn.utils.clip_grad_norm_(each.parameters(), limit):
+            torch.testing.assert_close(clip(model, 0.1), clip(reference, 0.1))
+        for each in model, reference:
+            torch.optim.SGD(each.parameters(), 10).step()
+        torch.testing.assert_close(model(share(batch(1))), share(reference(batch(1))))
+    with pytest.raises(ValueError, match="share 'activation.weight', but some ranks hold none"):
+        wrap(with_common_weight(group, "stacked", experts=1), "grouped")
+
+
+def test_a_weight_that_all_experts_share_is_one_weight():
+    on_ranks(4, common_weights)
+
+
 def unshadowed(group, kind="stacked"):
     model = Model(group, kind)
     for block in model.blocks:

@@ -226,6 +226,7 @@ def state_that_mixes_experts():
     assert through_a_file(layer.state_dict())["experts.activation.weight"].tolist() == [0.25]
     train(model, optimizer, [0])
     assert through_a_file(optimizer.state_dict())["state"][0]["mu_product"] < 1
+    layer.experts.activation.weight.grad += dist.get_rank()
     torch.optim.SGD(layer.parameters(), 1).step()
     with pytest.raises(ValueError, match="'activation.weight' mixes the experts"):
         through_a_file(layer.state_dict())

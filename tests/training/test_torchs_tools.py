@@ -87,6 +87,59 @@ def test_clipping_only_dense_weights_or_only_experts_waits_for_no_rank():
     on_ranks(2, calls_of_one_rank)
 
 
+def experts_apart_from_the_dense_weights():
+    for wrapper, kind in zip(WRAPPERS * 2, ["stacked"] * 3 + ["modules"] * 3):
+        bare, reference = Model(expert_group(2), kind), Model(None, kind)
+        model = wrap(bare, wrapper)
+        backward(model, share(batch(0))), reduce(model), backward(reference, batch(0))
+        for layers, limit in (slice(None), 0.01), (slice(1), 0.001):
+            ours, theirs = ([p for b in each.blocks[layers] for p in b.moe.parameters()] for each in (bare, reference))
+            if dist.get_rank() == 0:
+                alone = torch.cat([local(p.grad).flatten() for p in ours]).norm()
+                if wrapper != "fsdp" or layers.stop:  # all of one mesh's gradients count as a whole model's
+                    torch.testing.assert_close(clip_grad_norm_(ours, math.inf), alone)
+            torch.testing.assert_close(clip_grad_norm_(ours, limit), clip_grad_norm_(theirs, limit))
+        torch.testing.assert_close(
+            *(smartmoe.clip_grad_norm_(each.blocks[1].moe.experts, 0.002) for each in (bare, reference))
+        )
+        for each in (bare, reference) if kind == "modules" else ():
+            for expert in each.blocks[1].moe.experts:
+                clip_grad_norm_(expert.parameters(), 1e-4)
+        assert_same_gradients(model, reference, atol=1e-12, rtol=1e-7)
+
+
+def test_experts_alone_are_measured_by_one_rank_and_clipped_as_in_one_process():
+    on_ranks(4, experts_apart_from_the_dense_weights)
+
+
+class OneExpert(Model):
+    def forward(self, x):
+        return super().forward(x, torch.zeros(len(x), 1, dtype=torch.int64))
+
+
+def a_rank_without_experts():
+    for kind in "stacked", "modules":
+        bare = OneExpert(expert_group(), kind, experts=1, dtype=torch.float32)
+        model, scaler = wrap(bare, "grouped"), torch.amp.GradScaler("cpu", 1024)
+        scaler.scale(model(share(batch(0, torch.float32))).sum()).backward(), reduce(model)
+        for part in model, bare.blocks[0], bare.blocks[0].moe:
+            with pytest.raises(ValueError, match=r"hold no expert.*smartmoe\.clip_grad_norm_"):
+                clip_grad_norm_(part.parameters(), 1)
+        with pytest.raises(ValueError, match="hold no expert"):
+            get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
+        alone = torch.cat([p.grad.flatten() for p in bare.after.parameters()]).norm()
+        torch.testing.assert_close(clip_grad_norm_(bare.after.parameters(), math.inf), alone)
+        if dist.get_rank() == 0:
+            next(bare.blocks[0].moe.parameters()).grad.fill_(math.inf)
+        scaler.step(torch.optim.SGD(model.parameters(), 1)), scaler.update()
+        assert scaler.get_scale() == 512
+        assert_same_weights(model, OneExpert(None, kind, experts=1, dtype=torch.float32))
+
+
+def test_a_rank_without_experts_skips_steps_and_refuses_torchs_clipping_with_the_others():
+    on_ranks(2, a_rank_without_experts, fresh=True)
+
+
 def clip_by_mesh(parameters, limit):
     """As accelerate and transformers' Trainer do."""
     by_mesh = {}
