@@ -39,12 +39,14 @@ class Hooks:
 
     created: `hook(layer)`, for a new, copied or unpickled layer. A subclass may assign the experts later.
     before_gate: `hook(layer)`, at the start of a call of a layer whose gate may communicate.
+    before_call: `hook(layer, x)`, once the tokens have been routed and before any of them travels.
     around_call: `hook(layer, run, x, scores)` returns `run(x, scores)`. The first hook is the outermost.
     saved, loading: `hook(layer, state, prefix, metadata)`, after the layer's `state_dict` and before it loads one.
     """
 
     created: list[Callable[["RoutedExperts"], None]] = field(default_factory=list)
     before_gate: list[Callable[["RoutedExperts"], None]] = field(default_factory=list)
+    before_call: list[Callable[["RoutedExperts", Tensor], None]] = field(default_factory=list)
     around_call: list[Callable[["RoutedExperts", Run, Tensor, Tensor], Tensor]] = field(default_factory=list)
     saved: list[StateHook] = field(default_factory=list)
     loading: list[StateHook] = field(default_factory=list)
@@ -182,6 +184,8 @@ class RoutedExperts(OpaqueModule):
         for hook in reversed(HOOKS.around_call):
             hooked = partial(hook, self, hooked)
         with span("forward", layer=layer[0]):
+            for prepare in HOOKS.before_call:
+                prepare(self, x)
             return hooked(x, scores)
 
     def _call(

@@ -67,7 +67,9 @@ def agree_on_the_slowest_host_and_the_smallest_gpu():
     rank, ep_group = dist.get_rank(), ExpertGroup.of(dist.group.WORLD, torch.device("cpu"))
     experts = QueuedExperts(launch=[3e-5, 1e-6][rank])
     assert experts.timed(measure.measure_overheads, ep_group) == Overheads()
-    on_gpus = SimpleNamespace(device=torch.device("cuda"), guarded=ep_group.guarded, gather=ep_group.gather)
+    on_gpus = SimpleNamespace(
+        device=torch.device("cuda"), abort_on_error=ep_group.abort_on_error, gather=ep_group.gather
+    )
     with mock.patch.object(measure, "all_sms", lambda _: [132, 108][rank]):
         overheads = experts.timed(measure.measure_overheads, on_gpus)
     assert overheads.launch == pytest.approx(3e-5)

@@ -52,7 +52,7 @@ class Decode:
     def _serve(self, packed: Tensor, counts: list[int] | None) -> Tensor:
         call, ep_group = self.call, self.ep_group
         back, each = call.formats(backward=False)[1], [len(packed) // ep_group.size] * ep_group.size
-        with ep_group.guarded(f"{call.name}, forward"):
+        with ep_group.abort_on_error(f"{call.name}, forward"):
             combine = ep_group.prepare("combine", back.empty(len(packed), packed.device), each, each, chunk=0)
             rows, scores, keys = self.out.unpack(packed)
             if call.experts.count:

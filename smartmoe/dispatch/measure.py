@@ -54,7 +54,7 @@ def nominal(
 
 
 def measure_speed(ep_group: ExpertGroup, experts: Experts, x: Tensor) -> Speed:
-    with ep_group.guarded("the measurement of the experts"):
+    with ep_group.abort_on_error("the measurement of the experts"):
         return Speed(*ep_group.gather(astuple(time_experts(experts, x)), torch.float64).max(0).tolist())
 
 
@@ -63,7 +63,7 @@ def measure_overheads(ep_group: ExpertGroup, experts: Experts, x: Tensor) -> Ove
     if device.type == "cpu":
         return Overheads()
     sms = all_sms(device) if device.type == "cuda" and not torch.version.hip else 0
-    with ep_group.guarded("the measurement of the host"):
+    with ep_group.abort_on_error("the measurement of the host"):
         figures = time_launch(experts, x), exchange_sms(sms) / max(1, sms)
         launch, reserved = ep_group.gather(figures, torch.float64).max(0).tolist()
     return gpu_overheads(launch, reserved, stacked=experts.defers_weight_grad)

@@ -160,7 +160,10 @@ def exchanging(call: Call, plan: Plan, backward_of: int = 0) -> Iterator[None]:
     """Surrounds a pass's transfers. It keeps the ranks in step, and reserves SMs for NCCL if the pass overlaps."""
     ep_group = call.ep_group
     assert ep_group is not None
-    in_step = ep_group.backward_of(call.name, backward_of) if backward_of else ep_group.guarded(f"{call.name}, forward")
+    if backward_of:
+        in_step = ep_group.backward_of(call.name, backward_of)
+    else:
+        in_step = ep_group.abort_on_error(f"{call.name}, forward")
     reserved = nullcontext() if plan.merged else sms_reserved_for_exchange(ep_group.device, len(plan.next_ranks))
     with in_step, reserved:
         yield

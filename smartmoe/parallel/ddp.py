@@ -28,7 +28,7 @@ from smartmoe.parallel.reducer import Averaging, Reducer
 from smartmoe.parallel.sharing import settle_shared_weights
 from smartmoe.parallel.state.model import under_ddp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
-from smartmoe.routed import RoutedExperts, Run
+from smartmoe.routed import RoutedExperts
 
 
 class Helpers(NamedTuple):
@@ -66,14 +66,13 @@ def on_submodule(parent: nn.Module, name: str, module: nn.Module | None) -> None
             leave_to_wrapper(layer, dense=ranks_of(parent.process_group), experts=ranks_of(parent.process_group))
 
 
-def check_layer(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+def check_layer(layer: RoutedExperts, _: Tensor) -> None:
     """Refuse experts that were put into a model after DDP had wrapped it."""
     if layer.world_size > 1 and layer.experts is not None and layer.experts not in _CHECKED:
         theirs = set(layer.experts.parameters())
         if any(not theirs.isdisjoint(module.parameters()) for module in _REPLICATED):
             raise ValueError(_MISTAKEN)
         _CHECKED.add(layer.experts)
-    return run(x, scores)
 
 
 def refuse_join(

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from smartmoe.dispatch.history import recomputing
-from smartmoe.routed import RoutedExperts, Run, routed_layers
+from smartmoe.routed import RoutedExperts, routed_layers
 from smartmoe.sharded import is_sharded, local
 
 _SPREAD: list[weakref.ref[RoutedExperts]] = []  # not a WeakSet, which torch.compile cannot read
@@ -75,7 +75,7 @@ def set_model(layer: RoutedExperts, model: nn.Module) -> None:
         _MODELS[layer] = weakref.ref(model)
 
 
-def note_model(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+def note_model(layer: RoutedExperts, _: Tensor) -> None:
     """A module does not know its parents, so the layer's model is the outermost module that is being called."""
     if layer.world_size > 1 and (layer.training or torch.is_grad_enabled()) and not recomputing():
         frame, outermost = sys._getframe(), None
@@ -84,7 +84,6 @@ def note_model(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Ten
             outermost = frame if frame.f_code is nn.Module.__call__.__code__ else outermost
         if outermost:
             set_model(layer, outermost.f_locals[outermost.f_code.co_varnames[0]])
-    return run(x, scores)
 
 
 def with_other_experts(layer: RoutedExperts, ranks: Iterable[int]) -> list[int]:

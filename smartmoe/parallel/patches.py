@@ -1,4 +1,4 @@
-"""Everything that smartmoe changes in other libraries. No other module does.
+"""Every function of another library that smartmoe wraps, and every global hook that it adds. No other module does.
 
 Training tools take each rank's parameters for a copy of the other ranks', which is untrue of spread experts, those that
 differ from rank to rank. A public hook corrects that where there is one, and a `Patch` elsewhere. The import adds only
@@ -25,7 +25,7 @@ from smartmoe.parallel import clipping, ddp, experts, fsdp, pipeline, reducer, s
 from smartmoe.parallel.state import dtensors, share
 from smartmoe.parallel.state import model as model_state
 from smartmoe.parallel.state import optimizer as optimizer_state
-from smartmoe.routed import HOOKS, RoutedExperts, Run
+from smartmoe.routed import HOOKS, RoutedExperts
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,11 +194,8 @@ def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
     HOOKS.created.append(_on_new_layer)
     HOOKS.before_gate.append(reducer.tick_before_gate)
+    HOOKS.before_call += [_adapt_pipelines_if_imported, experts.note_model, sharing.check_ties, ddp.check_layer]
     HOOKS.around_call += [
-        _on_call,
-        experts.note_model,
-        sharing.check_ties,
-        ddp.check_layer,
         reducer.tick_at_exchanges,
         fsdp.gather_experts,
         sharing.sum_common_gradients,
@@ -231,12 +228,7 @@ def _watch_steps() -> None:
     install(SKIPPED_STEPS)
 
 
-def _on_call(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
-    _adapt_pipelines_if_imported()
-    return run(x, scores)
-
-
-def _adapt_pipelines_if_imported() -> None:
+def _adapt_pipelines_if_imported(*_: object) -> None:
     if "torch.distributed.pipelining.stage" in sys.modules:
         _adapt_pipelines()
 

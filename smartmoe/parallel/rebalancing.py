@@ -197,7 +197,7 @@ class Store:
 
         (leaving, sends), (arriving, receives) = mine(old, new), mine(new, old)
         for kind in self.kinds:
-            with ExitStack() as edits, ep_group.guarded(f"the move of the experts of layer {self.name!r}"):
+            with ExitStack() as edits, ep_group.abort_on_error(f"the move of the experts of layer {self.name!r}"):
                 wholes = [edits.enter_context(edited_whole(tensor)) for tensor in kind]
                 rows = wholes[0] if self.stacked else wholes
                 size = int(np.prod(self.row_shape(kind)))

@@ -91,7 +91,7 @@ def _sum(ranks: GroupRef, gradient: Tensor) -> Tensor:
     return total
 
 
-def check_ties(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Tensor:
+def check_ties(layer: RoutedExperts, x: Tensor) -> None:
     """The same at each call, for a model without a wrapper, or a tied weight that was frozen at first."""
     if layer.world_size > 1 and torch.is_grad_enabled() and layer.experts is not None:
         model = model_of(layer)
@@ -101,7 +101,6 @@ def check_ties(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) -> Ten
         for name, parameter in _TIES[layer][1].items():
             if parameter.requires_grad:
                 layer.refuse(_tie_error(name), x.device)
-    return run(x, scores)
 
 
 def _tie_error(name: str) -> ValueError:

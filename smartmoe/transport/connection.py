@@ -78,7 +78,7 @@ class Connection:
         self.fault: str | None = None
         self._before_waiting: Callable[[], None] | None = None  # is called once, ahead of the next wait
         self._disagreement: int | None = None  # the id of the error that the latest handshake revealed
-        with self.guarded("the group's first call"):
+        with self.abort_on_error("the group's first call"):
             self.nodes = Nodes(self.gather([checksum(node_name())])[:, 0].tolist())
 
     def process_group(self) -> dist.ProcessGroup:
@@ -97,11 +97,11 @@ class Connection:
     @cached_property
     def link(self) -> Link:
         """Measured, by all ranks together, when it is first needed."""
-        with unobserved(), self.guarded("the measurement of the link"):
+        with unobserved(), self.abort_on_error("the measurement of the link"):
             return measure_link(self.transport, self.nodes, self.rank, self.device, self.gather)
 
     @contextmanager
-    def guarded(self, where: str) -> Iterator[None]:
+    def abort_on_error(self, where: str) -> Iterator[None]:
         """Surrounds transfers. An exception in there leaves the ranks out of step, so nothing may be sent again.
 
         A disagreement does not, since all ranks raise it after the same message.

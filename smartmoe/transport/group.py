@@ -111,7 +111,7 @@ class ExpertGroup(Connection):
         the others' headers to match its own, and has the device check that: no host sync, once its payload fits.
         `meanwhile` is called while the message travels.
         """
-        with self.guarded(where):
+        with self.abort_on_error(where):
             if self.overheard:
                 handshake, self.overheard = self.overheard, None
                 return handshake
@@ -172,7 +172,7 @@ class ExpertGroup(Connection):
             raise error
         with self.turn:
             if self.overheard:  # too late to tell them
-                with self.guarded("serving"):
+                with self.abort_on_error("serving"):
                     raise error
             kind = next((name for name, kind in KINDS.items() if isinstance(error, kind)), "RuntimeError")
             with suppress(*KINDS.values()):  # the handshake raises this rank's own news, or that the peers are gone
@@ -188,7 +188,7 @@ class ExpertGroup(Connection):
     def number_forward(self) -> int:
         """All ranks call this in a forward that has a backward, and later pass the result to `backward_of`."""
         if not self._forwards and not self.transport.can_isolate:
-            with unobserved(), self.guarded("the first forward with gradients"):
+            with unobserved(), self.abort_on_error("the first forward with gradients"):
                 self._hosts = self._connect_hosts()
         self._forwards += 1
         return self._forwards
@@ -216,7 +216,7 @@ class ExpertGroup(Connection):
         first wait. They then cost no round trip. Otherwise the hosts agree first, without waiting for their devices.
         """
         where, subject = f"{name}, backward (of the group's forward {number})", (("the backward of", number),)
-        with self.guarded(f"{name}, backward"):
+        with self.abort_on_error(f"{name}, backward"):
             self._settle()
             if self.transport.can_isolate:
                 transfer = self._announce_backward(subject, number)

@@ -33,7 +33,7 @@ def _shift(ep_group: ExpertGroup, step: int) -> tuple[float, bool]:
     receives, sends = ([int(rank == peer) for rank in range(ep_group.size)] for peer in (source, target))
     times, intact = [], True
     for _ in range(REPEATS):
-        with ep_group.guarded(f"the check of the link from rank {source}"):
+        with ep_group.abort_on_error(f"the check of the link from rank {source}"):
             incoming = torch.zeros_like(expected)
             ep_group.gather([0])  # start together
             start = time.perf_counter()
