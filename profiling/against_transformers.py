@@ -1,5 +1,6 @@
 """Race a few layers shaped like granite-3.1-1b-a400m against transformers, alone or with its own expert parallelism.
 
+The contender "smartmoe" is `smartmoe.from_pretrained`. A plug-in is their mode with `ep_implementation="smartmoe"`.
 Contenders take turns in the same processes, on the same weights and tokens. See docs/models.md for the commands.
 """
 
@@ -26,7 +27,9 @@ from smartmoe.routed import routed_layers
 
 GRANITE = {"hidden_size": 1024, "intermediate_size": 512, "num_local_experts": 32, "num_experts_per_tok": 8}
 GRANITE |= {"num_attention_heads": 16, "num_key_value_heads": 8, "tie_word_embeddings": True}
-MODES = ["all-to-all", "all-reduce"]
+MODES = ["all-to-all", "plug-in", "all-reduce", "plug-in-joined"]
+JOINED = {"all-reduce", "plug-in-joined"}  # every rank gets the batches of all
+PLUG_INS = {"plug-in": "all-to-all", "plug-in-joined": "all-reduce"}  # and the modes in which they replace the dispatch
 WORDS_PER_LAYER = 2048  # the real model has 24 layers and 49,155 words: the head keeps its share of the work
 TRAINING_BATCH, PROMPT_LENGTH, NEW_TOKENS = (4, 512), 16, 32
 
@@ -43,15 +46,15 @@ def contenders(folder, device, modes):
         return {"smartmoe": ours, "transformers": theirs().to(device)}
     whole = dict.fromkeys(ours.fsdp_plan, "keep_full_weight")
     parallel = {
-        "all-to-all": {"fsdp_size": ranks, "fsdp_plan": whole},
+        "all-to-all": {"fsdp_size": ranks, "fsdp_plan": whole, "ep_implementation": "all_to_all"},
         "all-reduce": {"tp_size": ranks, "tp_plan": {}, "ep_implementation": "all_reduce"},
     }
+    parallel |= {name: parallel[mode] | {"ep_implementation": "smartmoe"} for name, mode in PLUG_INS.items()}
     return {"smartmoe": ours} | {mode: theirs(**parallel[mode]) for mode in modes}
 
 
 def share(name, batches):
-    """Transformers' all-reduce mode needs all ranks' batches on every rank."""
-    return batches.flatten(0, 1) if name == "all-reduce" else batches[rank_and_size()[0]]
+    return batches.flatten(0, 1) if name in JOINED else batches[rank_and_size()[0]]
 
 
 def training(name, model, batches):
@@ -133,7 +136,10 @@ def main(args, device, folder):
             print(title)
             for name, (taken, sent) in medians.items():
                 ratio = taken / medians["smartmoe"][0]
-                print(f"  {name:12} {taken:7.3f} s  {ratio:.2f}x  {sent / 1e6:7.2f} MB sent", flush=True)
+                print(f"  {name:14} {taken:7.3f} s  {ratio:.2f}x  {sent / 1e6:7.2f} MB sent", flush=True)
+            for name, mode in PLUG_INS.items():
+                if {name, mode} <= medians.keys():
+                    print(f"  {mode} takes {medians[mode][0] / medians[name][0]:.2f} times as long as {name}")
 
     if "generate" in args.jobs:
         for count in args.prompts:
@@ -141,7 +147,7 @@ def main(args, device, folder):
             steps = {name: generating(model, share(name, prompts)) for name, model in models.items()}
             race(f"{NEW_TOKENS} tokens for {count} prompts a rank", steps, count)
         if ranks > 1:
-            steps = {name: generating(models[name], prompts[0, :1]) for name in models if name != "all-to-all"}
+            steps = {name: generating(models[name], prompts[0, :1]) for name in models if name in {"smartmoe", *JOINED}}
             with same_tokens(models["smartmoe"]):
                 race(f"{NEW_TOKENS} tokens for one prompt in all", steps, 1)
     if "train" in args.jobs:

@@ -22,6 +22,7 @@ from smartmoe.routed import RoutedExperts
 from smartmoe.transformer import FMoETransformerMLP
 
 patches.attach()
+patches.offer_expert_parallelism("smartmoe", "smartmoe.models.plug_in:SmartMoeEP")
 
 _LAZY = {  # these modules are slow to import
     "record": "trace.recorder",

@@ -1,7 +1,8 @@
 """Lets ranks run different numbers of forward passes."""
 
+import re
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
 import torch
@@ -24,7 +25,7 @@ def serving(model: nn.Module) -> Iterator[None]:
         yield
         return
     with ep_group.turn:
-        by_number = {ep_group.identify(layer, layer.serial)[0]: layer for layer in layers}
+        by_number = {ep_group.identify(layer, layer.serial)[0]: server(model, name) for name, layer in layers.items()}
         outermost = not ep_group.serving  # only that block may release the idle ranks
         ep_group.serving.append(thread := threading.get_ident())
     try:
@@ -49,16 +50,23 @@ def in_turn(model: nn.Module) -> AbstractContextManager[object]:
     return ep_group.turn if ep_group else nullcontext()
 
 
-def spread_layers(model: nn.Module) -> tuple[list[RoutedExperts], ExpertGroup | None]:
-    layers = [layer for _, layer in routed_layers(model) if layer.world_size > 1]
+def spread_layers(model: nn.Module) -> tuple[dict[str, RoutedExperts], ExpertGroup | None]:
+    named = {name: layer for name, layer in routed_layers(model) if layer.world_size > 1}
+    layers = list(named.values())
     if len({layer.group for layer in layers}) > 1:
         raise ValueError("serving() needs all of the model's MoE layers to use one process group")
     device = next((parameter.device for layer in layers for parameter in layer.parameters()), torch.device("cpu"))
-    return layers, layers[0].ep_group(device) if layers else None
+    return named, layers[0].ep_group(device) if layers else None
+
+
+def server(model: nn.Module, name: str) -> Callable[..., object]:
+    """What serves the layer of this name. PEFT's wrappers round it are called too, since they supply its adapters."""
+    outermost = model.get_submodule(re.sub(r"(\.base_layer)+$", "", name))
+    return outermost.serve if isinstance(outermost, RoutedExperts) else outermost
 
 
 @torch.no_grad()
-def serve_once(ep_group: ExpertGroup, layers: dict[int, RoutedExperts]) -> bool:
+def serve_once(ep_group: ExpertGroup, layers: dict[int, Callable[..., object]]) -> bool:
     """Join whatever the busy ranks do next. False once there are none."""
     handshake = ep_group.handshake("serving", (), state=State.IDLE)
     if all(handshake.idle):
@@ -75,5 +83,9 @@ def serve_once(ep_group: ExpertGroup, layers: dict[int, RoutedExperts]) -> bool:
     ep_group.overheard = handshake
     autocast = bool(notes.autocast) and dtype.itemsize == 2
     with torch.autocast(ep_group.device.type, dtype if autocast else None, enabled=autocast):
-        layers[notes.layer].serve(x, x.new_empty(0, notes.top_k, dtype=torch.int64), x.new_empty(0, notes.top_k))
+        layers[notes.layer](x, x.new_empty(0, notes.top_k, dtype=torch.int64), x.new_empty(0, notes.top_k))
+    if handshake.subject not in (None, ep_group.served_subject):  # the others hear of it at their next handshake
+        ep_group.refuse(
+            ValueError(f"it served MoE layer {notes.layer} with other adapters or settings than the caller's")
+        )
     return True

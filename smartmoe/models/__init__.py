@@ -15,16 +15,23 @@ Building a model
     upcycle.py        the layer that turns a dense MLP into experts
     split.py          the layer that divides a dense MLP among the ranks
     mlps.py           finds a dense model's MLPs
+    plug_in.py        smartmoe inside transformers' own expert parallelism
 Using it
+    lora.py           hands PEFT's adapters to a Hugging Face model's experts
+    low_rank.py       applies them there
     generation.py     keeps the ranks in step in `generate`
     saving.py         `save_pretrained`
     converting.py     `smartmoe convert`
     writer.py         writes the folder for both of those
 """
 
+from smartmoe.models import lora
 from smartmoe.models.generation import generate
+from smartmoe.models.hf_experts import TransformersExperts
 from smartmoe.models.saving import save_pretrained
 from smartmoe.models.stacks import ModelExperts
-from smartmoe.parallel.patches import adapt_transformers
+from smartmoe.parallel.patches import adapt_peft, adapt_transformers
 
-adapt_transformers(ModelExperts, save_pretrained, generate)  # here, so that unpickling a model does it too
+# Here, so that unpickling a model does it too.
+adapt_transformers(ModelExperts, save_pretrained, generate)
+adapt_peft(TransformersExperts, lora)

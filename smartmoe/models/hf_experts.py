@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from smartmoe.experts.activations import Activation, Function, Pure
 from smartmoe.experts.binding import Stacks
 from smartmoe.models.files import Stored, some
+from smartmoe.models.low_rank import LowRankUpdate
 from smartmoe.models.stacks import ModelExperts, plain_activation
 
 LAYOUT_FLAGS = ("has_gate", "has_bias", "is_transposed")  # set by transformers' `use_experts_implementation`
@@ -61,7 +62,7 @@ class TransformersExperts(ModelExperts):
 
     def __init__(self, layout: ExpertsLayout, **layer: Any) -> None:
         super().__init__(None, **layer)
-        self.layout = layout
+        self.layout, self.num_experts = layout, self.placement.num_experts
 
     @property
     def experts(self) -> nn.Module:  # type: ignore[override]
@@ -73,8 +74,22 @@ class TransformersExperts(ModelExperts):
         pairs = zip(FORMER_NAMES, self.layout.names)
         return {former: (name, self.layout.transposed and former.endswith("weight")) for former, name in pairs}
 
-    def route(self, x: Tensor, ids: Tensor, scores: Tensor, **options: Any) -> Tensor:
-        stacks = self.layout.stacks([getattr(self, name) for name in self.layout.names])
+    def forward(self, x: Tensor, expert_ids: Tensor, scores: Tensor, *updates: Tensor) -> Tensor:
+        """`updates` are the tensors of each `LowRankUpdate` that applies to this call, one after another."""
+        if not updates:
+            return super().forward(x, expert_ids, scores)
+        if torch.compiler.is_dynamo_compiling():
+            return self.as_operator("route", x, expert_ids, scores, *updates)
+        return self.route(x, expert_ids, scores, *updates)
+
+    @torch._disable_dynamo
+    def route(self, x: Tensor, ids: Tensor, scores: Tensor, *updates: Tensor, **options: Any) -> Tensor:
+        tensors, adapters = {name: getattr(self, name) for name in self.layout.names}, set()
+        for update in map(LowRankUpdate, updates[0::3], updates[1::3], updates[2::3]):
+            parameter, adapter = update.names()
+            tensors[parameter] = update.added_to(tensors[parameter], self)
+            adapters.add(adapter)
+        stacks = self.layout.stacks(list(tensors.values()), adapters=tuple(sorted(adapters)))
         return super().route(x, ids, scores, fused=stacks, **options)
 
     def serve(self, x: Tensor, ids: Tensor, scores: Tensor) -> None:

@@ -12,7 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial, wraps
 from pkgutil import resolve_name
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -210,9 +210,26 @@ def attach() -> None:
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
     _adapt_pipelines_if_imported()  # also on a stage that has no MoE layer
+    nn.modules.module.register_module_module_registration_hook(_notice_imports)
+
+
+_AWAITED: dict[tuple[str, str], Callable[[Any], None]] = {}
+
+
+def _once_imported(module: str, name: str, action: Callable[[Any], None]) -> None:
+    """Call `action` with a class that is slow to import, when the program has imported it and builds a model."""
+    _AWAITED[module, name] = action
+    _notice_imports()
+
+
+def _notice_imports(*_: object) -> None:
+    for module, name in () if torch.compiler.is_compiling() else list(_AWAITED):
+        if (found := getattr(sys.modules.get(module), name, None)) and (action := _AWAITED.pop((module, name), None)):
+            action(found)
 
 
 def _on_new_layer(layer: RoutedExperts) -> None:
+    _notice_imports()  # unpickling registers no submodule
     if layer.world_size > 1:
         experts.register_spread(layer)
         share.track(layer)
@@ -267,6 +284,43 @@ def adapt_transformers(ours: type[nn.Module], save_pretrained: Callable, generat
     saves = partial(divert, save_pretrained)
     install(Patch(saving, ("self", "save_directory"), saves, (saving,), "smartmoe.save_checkpoint"))
     install(Patch(generating, ("self",), partial(divert, generate), (generating,), "`smartmoe generate`"))
+
+
+def offer_expert_parallelism(name: str, implementation: str) -> None:
+    """Enter the class `implementation`, written "module:name", in transformers' registry. It is imported when used."""
+
+    def register(registry: Any) -> None:
+        registry.register(name, lambda *args, **kwargs: resolve_name(implementation)(*args, **kwargs))
+
+    _once_imported("transformers.distributed.expert_parallel", "EPImplementationInterface", register)
+
+
+def adapt_peft(ours: type[nn.Module], lora: ModuleType) -> None:
+    """Send the calls of PEFT's `ParamWrapper` to the functions in `lora`, if it wraps a module of the class `ours`.
+
+    It sizes an adapter by the parameter that it finds, and has no hook for one that is a rank's share. Each rank would
+    get another adapter, of which DDP would make a mixture, and no file of it would fit plain PEFT.
+    """
+    module = "peft.tuners.lora.layer"
+    methods = {
+        "get_param": (("self",), lora.get_param),
+        "get_delta_factors": (("self", "adapter_name"), lora.get_delta_factors),
+        "get_delta_weight": (("self", "adapter_name"), lora.get_delta_weight),
+        "forward": (("self", "x"), lora.forward),
+        "merge": (("self",), lora.count_as_edit),
+        "unmerge": (("self",), lora.count_as_edit),
+    }
+
+    def divert(function: Callable, original: Callable, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        concerned = isinstance(wrapper.get_base_layer(), ours)
+        return (partial(function, original) if concerned else original)(wrapper, *args, **kwargs)
+
+    def install_all(_: type) -> None:
+        tool, instead = (f"{module}:ParamWrapper.update_layer",), "PEFT 0.22, or leave the experts out of the adapter"
+        for name, (parameters, function) in methods.items():
+            install(Patch(f"{module}:ParamWrapper.{name}", parameters, partial(divert, function), tool, instead))
+
+    _once_imported(module, "ParamWrapper", install_all)
 
 
 @cache

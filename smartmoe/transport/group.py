@@ -81,6 +81,7 @@ class ExpertGroup(Connection):
         # This rank's own:
         self.serving: list[int] = []  # the thread of each open `serving` block
         self.overheard: Handshake | None = None  # by an idle rank, which now joins that call
+        self.served_subject = 0  # the checksum of that rank's own subject for the call
 
     def identify(self, layer: object, serial: int) -> tuple[int, int]:
         """A layer's number, by first use, and how many of those used before it were also built before it.
@@ -113,7 +114,7 @@ class ExpertGroup(Connection):
         """
         with self.abort_on_error(where):
             if self.overheard:
-                handshake, self.overheard = self.overheard, None
+                handshake, self.overheard, self.served_subject = self.overheard, None, checksum(subject)
                 return handshake
             self._settle()
             with self._begin_step(where, state), self._timeout_in(state):
@@ -137,7 +138,9 @@ class ExpertGroup(Connection):
                     on_host = transfer.read()
                 self._capacity.follow(headers)
                 idle = [each.state == State.IDLE for each in headers]
-                return Handshake(idle, [each.notes for each in headers], messages[:, HEADER:], on_host[:, HEADER:])
+                agreed = next((each.subject for each in headers if each.state == State.CALLING), None)
+                payloads = messages[:, HEADER:], on_host[:, HEADER:]
+                return Handshake(idle, [each.notes for each in headers], *payloads, agreed)
 
     def _begin_step(self, where: str, state: State) -> AbstractContextManager[None]:
         """Count a handshake, and return the context in which to wait for it.

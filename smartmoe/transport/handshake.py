@@ -57,6 +57,7 @@ class Handshake(NamedTuple):
     notes: list[tuple[int, ...]]
     payloads: Tensor
     payloads_on_host: Tensor | None  # None if the host did not look
+    subject: int | None = None  # its checksum; None under a token bound, which a call in rounds lowers
 
     @property
     def table(self) -> np.ndarray:

@@ -184,7 +184,9 @@ class Readers:
         if (share := find()) is None:
             raise RuntimeError("it does not hold this model or optimizer. A copy has to be made and kept on all ranks.")
         if not has_counted():
-            raise RuntimeError("it has not taken this rank's optimizer steps, loads or writes to a state_dict.")
+            raise RuntimeError(
+                "it lacks this rank's optimizer steps, loads, merged adapters or writes to a state_dict."
+            )
         ahead = share.clock(key) > message.get("clock", [math.inf])
         wait_until(lambda: ahead or has_edited() or will_not(BLOCKED_SECONDS), self.server.timeout)
         return share
