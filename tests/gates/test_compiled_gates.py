@@ -9,6 +9,7 @@ import torch.distributed as dist
 from every_gate import GATES, build_gate, build_layer, tokens
 from ranks import on_ranks
 from torch import nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -59,6 +60,23 @@ def layers_on_ranks():
 
 def test_a_checkpointed_layer_and_its_loss_are_one_graph():
     on_ranks(2, layers_on_ranks)
+
+
+def layer_under_fsdp():
+    results, policy = [], MixedPrecisionPolicy(torch.bfloat16, torch.float32)
+    for compile in compiled, lambda same: same:
+        block = nn.Sequential(build_layer("mixtral", d_shared=4).float(), nn.Tanh())
+        block.forward = compile(partial(FULL, block.forward))
+        fully_shard(smartmoe.shard_experts(block, mp_policy=policy), mp_policy=policy)
+        for step in range(2):  # the gradients accumulate
+            x = tokens(5 + dist.get_rank(), step).float().requires_grad_()
+            (block(x).float().sum() + smartmoe.balance_loss(block)).backward()
+        results.append([x.grad, *(weight.grad.to_local() for weight in block.parameters())])
+    assert_close(*results)
+
+
+def test_a_layer_and_its_loss_under_fsdp_in_mixed_precision():
+    on_ranks(2, layer_under_fsdp)
 
 
 @pytest.mark.parametrize("name", GATES)
