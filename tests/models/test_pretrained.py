@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from ranks import on_ranks
+from reference import SLOW_LINK, pretend
 from safetensors.torch import load_file, save_file
 from tiny_models import (
     DENSE,
@@ -119,6 +120,23 @@ def balance_loss_then_move(folder):
 def test_the_balance_loss_is_the_models_own_and_moved_experts_keep_their_ids(tmp_path):
     tiny("olmoe").save_pretrained(tmp_path / "in")
     on_ranks(2, balance_loss_then_move, tmp_path)
+
+
+def rebalance_then_save(folder):
+    pretend(SLOW_LINK)
+    model = smartmoe.from_pretrained(folder / "in", shadow=False).train()
+    for _, layer in routed_layers(model):  # rank 0 holds both popular experts
+        x = torch.randn(80, 16)
+        layer(x, torch.arange(80)[:, None] % 2, torch.ones(80, 1)).sum().backward()
+    assert len(smartmoe.rebalance(model, steps=10**9)) == 2
+    assert_same_outputs(model.eval(), tiny("gpt_oss"), dist.get_rank())
+    model.save_pretrained(folder / "out")
+    assert_same_weights(folder / "out", tiny("gpt_oss"), "gpt_oss")
+
+
+def test_rebalancing_moves_the_experts(tmp_path):
+    tiny("gpt_oss").save_pretrained(tmp_path / "in")
+    on_ranks(2, rebalance_then_save, tmp_path)
 
 
 def load_whole_state(family, folder):
