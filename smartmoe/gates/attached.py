@@ -1,7 +1,7 @@
 """Lets a gate's loss join the backward pass through the gate's scores, so that nobody has to collect it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -9,12 +9,20 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from smartmoe.dispatch.inner_graph import at_end_of_backward
 from smartmoe.gates.losses import Loss, total
 
 Weight = float | Tensor | Callable[[], float | Tensor]
 
 ON_FIRST_USE: list[Callable[[], None]] = []  # where the check on loss scalers attaches
 _SCALED_BY: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # a gate's latest scaler, by id
+_GIVEN: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
+
+
+def give_gradient(gates: Iterable[nn.Module], gradient: Tensor) -> None:
+    """For the rest of this backward pass, the gates' attached losses get `gradient`, whatever the weight and scaler."""
+    _GIVEN.update(dict.fromkeys(gates, gradient))
+    at_end_of_backward(_GIVEN.clear)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,6 +32,9 @@ class Attachment:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Attachment":
         return self  # a copy of the model follows the same schedule and the same scaler
+
+    def current_weight(self) -> float | Tensor:
+        return self.weight() if callable(self.weight) else self.weight
 
     def join(self, gate: nn.Module, scores: Tensor | None, loss: Loss) -> Tensor | None:
         """The scores to go on with. `loss` is left with its value only."""
@@ -36,13 +47,16 @@ class Attachment:
 
     def _gradient(self, reference: "weakref.ref[nn.Module]", loss: Loss) -> Tensor:
         """It runs in backward, so a sum over the ranks is taken once, however often checkpointing repeats the call."""
-        if (gate := reference()) is not None:
+        given = None if (gate := reference()) is None else _GIVEN.get(gate)
+        if gate is not None and given is None:
             self._note(gate)
         with torch.enable_grad():
             value = loss.value.detach().requires_grad_()
             finished = getattr(gate, "_total", total)([Loss(value, loss.finish)])
             weighted = finished.sum(dtype=torch.promote_types(finished.dtype, torch.float32))
-            weighted = weighted * (self.weight() if callable(self.weight) else self.weight)
+            if given is not None:
+                return torch.autograd.grad(weighted * given, value)[0]
+            weighted = weighted * self.current_weight()
             return torch.autograd.grad(self.scaler.scale(weighted) if self.scaler else weighted, value)[0]
 
     def _note(self, gate: nn.Module) -> None:

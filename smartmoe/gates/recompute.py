@@ -49,9 +49,10 @@ class Debt:
         leaf.register_hook(self._record)
         return leaf
 
-    def _record(self, gradient: Tensor) -> None:
-        self.gradient = gradient
-        at_end_of_backward(self._check_paid)
+    def _record(self, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self.gradient = gradient
+            at_end_of_backward(self._check_paid)
 
     def pay(self) -> Tensor | None:
         """Hand the gradient over, in the backward of the call."""

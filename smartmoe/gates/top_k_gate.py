@@ -23,7 +23,24 @@ from smartmoe.groups import GroupRef
 SUMMED_CALLS = 32  # the message has this many rows, so that ranks may make different numbers of calls
 
 
-class TopKGate(BaseGate):
+class BatchGate(BaseGate):
+    """A gate whose loss is that of the tokens of all ranks in the group `_batch`."""
+
+    _batch: GroupRef
+    _pending: PendingLoad | None = None  # no buffer, which DDP would overwrite with rank 0's
+
+    def _total(self, losses: list[Loss]) -> Tensor:
+        """The loads are summed over the ranks only now, which keeps that wait out of the forward pass."""
+        parts = [loss.finish for loss in losses if isinstance(loss.finish, BatchLoss) and not loss.finish.is_summed]
+        if parts and dist.is_initialized() and dist.get_world_size(self._batch.group) > 1:
+            loads = torch.stack([part.load for part in parts[:SUMMED_CALLS]])
+            loads = summed_over(self._batch.group, F.pad(loads, (0, 0, 0, SUMMED_CALLS - len(loads))))
+            for index, part in enumerate(parts):
+                part.settle(loads[index] if index < SUMMED_CALLS else None)
+        return super()._total(losses)
+
+
+class TopKGate(BatchGate):
     """Dropless top-k routing in at least float32. `docs/layers.md` has the arguments for each family of models.
 
     score: "softmax" over all experts, or "sigmoid".
@@ -68,7 +85,6 @@ class TopKGate(BaseGate):
         self.balance_weight, self.z_weight, self._batch = balance_weight, z_weight, GroupRef(balance_group)
         self.gate = nn.Linear(d_model, self.tot_expert, bias=gate_bias)
         self.register_buffer("selection_bias", None if bias_rate is None else precise(torch.zeros(self.tot_expert)))
-        self._pending: PendingLoad | None = None  # no buffer, which DDP would overwrite with rank 0's
 
     def reset_parameters(self) -> None:
         if self.selection_bias is not None:
@@ -102,16 +118,6 @@ class TopKGate(BaseGate):
                 self._pending.add(load)
         elif scores.requires_grad:  # backward passes through the scores once, however often checkpointing computes them
             scores.register_hook(partial(self._pending.add, load))
-
-    def _total(self, losses: list[Loss]) -> Tensor:
-        """The loads are summed over the ranks only now, which keeps that wait out of the forward pass."""
-        parts = [loss.finish for loss in losses if isinstance(loss.finish, BatchLoss) and not loss.finish.is_summed]
-        if parts and dist.is_initialized() and dist.get_world_size(self._batch.group) > 1:
-            loads = torch.stack([part.load for part in parts[:SUMMED_CALLS]])
-            loads = summed_over(self._batch.group, F.pad(loads, (0, 0, 0, SUMMED_CALLS - len(loads))))
-            for index, part in enumerate(parts):
-                part.settle(loads[index] if index < SUMMED_CALLS else None)
-        return super()._total(losses)
 
     def update_bias(self) -> None:
         """Favour the experts that got too few tokens since the last update. Any torch optimizer's step calls this."""

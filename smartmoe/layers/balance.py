@@ -35,6 +35,8 @@ def attach_balance_loss(model: nn.Module, weight: Weight, *, scaler: torch.amp.G
     A gate cannot see how the program scales its loss. So pass the loss `scaler`, if there is one, and put any other
     factor into `weight`. That may be a function without arguments, which is called during backward. Calling this again
     replaces both. `balance_loss` then gives the losses' value without a gradient, for logging.
+
+    A transformers model that is given labels adds the losses to its output's `loss`, and so needs no `scaler`.
     """
     if not (callable(weight) or isinstance(weight, int | float) or (isinstance(weight, Tensor) and weight.ndim == 0)):
         raise TypeError(f"weight must be a number, or a function that returns one, not {weight!r}")
@@ -51,11 +53,17 @@ def attach_balance_loss(model: nn.Module, weight: Weight, *, scaler: torch.amp.G
 def _gates(model: nn.Module) -> list[Any]:
     """Every `BaseGate`, in a layer or not, and any other module with a `get_loss` that a layer has as its gate."""
     in_layers = {getattr(layer, "gate", None) for _, layer in routed_layers(model)}
-    return [
+    gates = [
         module
         for module in model.modules()
         if isinstance(module, BaseGate) or (module in in_layers and hasattr(module, "get_loss"))
     ]
+    if not gates and any(hasattr(module, "has_gate") and hasattr(module, "down_proj") for module in model.modules()):
+        raise ValueError(
+            "smartmoe does not see the routers of this Hugging Face model. Load it with smartmoe.from_pretrained, or "
+            "pass output_router_logits=True and let transformers add its own balance loss."
+        )
+    return gates
 
 
 class Load(NamedTuple):

@@ -19,6 +19,9 @@ Building a model
 Using it
     lora.py           hands PEFT's adapters to a Hugging Face model's experts
     low_rank.py       applies them there
+    routers.py        gives Hugging Face's routers a loss that `balance_loss` collects
+    balance.py        puts the balance loss where trainers look for it
+    resuming.py       lets `load_state_dict` take a saved folder's names, as `Trainer` needs
     generation.py     keeps the ranks in step in `generate`
     saving.py         `save_pretrained`
     converting.py     `smartmoe convert`

@@ -14,6 +14,8 @@ from smartmoe.models.quantised import dequantise
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
+# Plain transformers would open an upcycled model with random MLPs. So its config names a file that is not there.
+REFUSAL = {"transformers_weights": "use-smartmoe.from_pretrained-for-this-upcycled-model.safetensors"}
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 
 
@@ -53,7 +55,8 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None) ->
         if settings.get("model_type") not in CONFIG_MAPPING:
             raise ValueError(f"transformers has no model of type {settings.get('model_type')!r}")
         checkpoint = Checkpoint(folder, AutoConfig.from_pretrained(folder, trust_remote_code=False), {})
-    vars(checkpoint.config).pop(pointer_key(settings), None)
+    for key in pointer_key(settings), *REFUSAL:
+        vars(checkpoint.config).pop(key, None)
     if (weights := weights_file(folder, settings, variant)) is None:
         raise FileNotFoundError(f"{folder} has no weights, such as {index_name(settings, variant)}")
     checkpoint.tensors = {key: tensor for shard in shards_of(weights) for key, tensor in read_tensors(shard).items()}
@@ -63,7 +66,7 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None) ->
 
 
 def index_name(settings: dict[str, Any], variant: str | None = None) -> str:
-    """Plain transformers would open an upcycled model with random MLPs. Under our name it finds no weights instead."""
+    """An upcycled model has an index of its own name, and for `Trainer` a copy under the usual one."""
     stem = "smartmoe" if settings.get("upcycled") else "model"
     return f"{stem}.safetensors.index{f'.{variant}' if variant else ''}.json"
 

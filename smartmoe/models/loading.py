@@ -16,10 +16,14 @@ from smartmoe.dispatch.settings import Settings
 from smartmoe.groups import backend_of, is_first_rank
 from smartmoe.launch import launched
 from smartmoe.layers.padding import follow_attention_mask
+from smartmoe.models.balance import balance_through_outputs, declare_moe
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
+from smartmoe.models.megatron_gpt import MegatronGPTConfig
 from smartmoe.models.mlps import MLPParts
 from smartmoe.models.opening import open_model
+from smartmoe.models.resuming import accept_saved_names
+from smartmoe.models.routers import watch_routers
 from smartmoe.models.upcycle import Recipe, share_routers
 from smartmoe.parallel.experts import spread_layers
 from smartmoe.parallel.state.share import serve
@@ -57,6 +61,7 @@ def replace_mlps(
             site.install(model, {**site.replaced()}, site.mlp.like.device, **layer)
     share_routers(model)
     follow_attention_masks(model)
+    balance_through_outputs(model)
     return served(model)
 
 
@@ -96,6 +101,8 @@ def from_pretrained(
         checkpoint = (
             name_or_folder if isinstance(name_or_folder, Checkpoint) else open_checkpoint(name_or_folder, variant)
         )
+        if recipe or hasattr(checkpoint.config, "upcycled") or isinstance(checkpoint.config, MegatronGPTConfig):
+            declare_moe(checkpoint.config.get_text_config())
         update_config(checkpoint.config, options)
         split = layer["world_size"] > 1
         opened = open_model(checkpoint, dtype, model_class=model_class, recipe=recipe, parts=parts, split=split)
@@ -105,6 +112,9 @@ def from_pretrained(
     if recipe:
         share_routers(opened.model)
     follow_attention_masks(opened.model)
+    watch_routers(opened.model)
+    balance_through_outputs(opened.model)
+    accept_saved_names(opened.model)
     return served(opened.model)
 
 

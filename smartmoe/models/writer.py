@@ -19,7 +19,7 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from smartmoe.checkpoint.folder import flush
 from smartmoe.models.files import read_json
-from smartmoe.models.folders import CONFIG, FORMAT_VERSION, index_name, pointer_key, shards_of, weights_file
+from smartmoe.models.folders import CONFIG, FORMAT_VERSION, REFUSAL, index_name, pointer_key, shards_of, weights_file
 
 STAGING = ".saving-"
 
@@ -68,6 +68,9 @@ class Writer:
         settings = read_json(self.staging / CONFIG)
         index = self.staging / index_name(settings, self.variant)
         self._write_index(index, folder)
+        if settings.get("upcycled"):
+            (self.staging / CONFIG).write_text(json.dumps(settings := settings | REFUSAL, indent=2))
+            shutil.copy(index, self.staging / index_name({}, self.variant))
         for path in self.staging.iterdir():
             flush(path)
         for path in self.shards:
@@ -134,10 +137,13 @@ def _remove_leftovers(folder: Path, variant: str | None) -> None:
     weights = rf"(model|smartmoe){infix}((-\d+)?-\d{{5}}-of-\d{{5}})?\.safetensors"
     indices = rf"(model|smartmoe|{STAGING[1:]}\w+)\.safetensors\.index{infix}\.json"
     with suppress(OSError, ValueError):  # of a damaged folder it is unknown what is needed
-        path = weights_file(folder, read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}, variant)
+        settings = read_json(folder / CONFIG) if (folder / CONFIG).exists() else {}
+        path = weights_file(folder, settings, variant)
         if path is None and (folder / CONFIG).exists():
             return
         needed = {path, *shards_of(path)} if path else set()
+        if REFUSAL.items() <= settings.items():
+            needed.add(folder / index_name({}, variant))
         for other in set(folder.iterdir()) - needed:
             if re.fullmatch(f"{weights}|{indices}", other.name):
                 other.unlink()

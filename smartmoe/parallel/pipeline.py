@@ -13,6 +13,7 @@ from torch import nn
 from smartmoe.dispatch.history import History
 from smartmoe.gates import BaseGate, TopKGate
 from smartmoe.gates.losses import Losses
+from smartmoe.gates.top_k_gate import BatchGate
 from smartmoe.groups import GroupRef
 from smartmoe.parallel.groups import DATA_PARALLEL, ranks_of
 from smartmoe.routed import routed_layers
@@ -50,7 +51,7 @@ def _confine_to_stage(model: nn.Module, pipeline: list[int]) -> None:
             advice = "build the model anew, and give shard_experts or the wrapper the ranks of one stage"
             require_one_stage(replicas(), f"the replicas of the MoE layer {name!r}", advice)
     for name, gate in model.named_modules():
-        if isinstance(gate, TopKGate):
+        if isinstance(gate, BatchGate):
             require_one_stage(gate._batch.group, f"the ranks of {name}'s balance_group", "leave out the other stages")
             if gate._batch.group is None:  # all ranks, which here means all that have this gate
                 group = _stage_group(pipeline, [layer.group for layer in layers.values()])
