@@ -25,7 +25,7 @@ from smartmoe.models.stacks import ModelExperts
 from smartmoe.models.upcycle import Recipe
 from smartmoe.models.writer import plain_save, untied, writing
 from smartmoe.parallel.experts import spread_layers
-from smartmoe.parallel.groups import ranks_of
+from smartmoe.parallel.groups import gathered, ranks_of
 from smartmoe.parallel.state.mark import LAYER_KEY
 from smartmoe.parallel.state.share import Contract, contract, serve, share_of
 from smartmoe.parallel.state.whole import fetched
@@ -42,7 +42,7 @@ ALL_RANKS = "It needs all ranks {}, so do not put it under `if rank == 0`."
 def save_pretrained(
     model: PreTrainedModel,
     save_directory: str | os.PathLike[str],
-    is_main_process: bool = True,  # the first rank writes, whatever this says
+    is_main_process: bool = True,  # the first rank writes, even if this is False
     state_dict: dict[str, Tensor] | None = None,
     push_to_hub: bool = False,
     max_shard_size: int | str = "5GB",
@@ -62,7 +62,8 @@ def save_pretrained(
     state, collective = _state_to_save(model, state_dict)
     writes = WriteLog(folder, max((share_of(layer).steps for layer in spread_layers(model)), default=0))
     if not (first or collective):
-        return writes.wait()
+        return _require_same(folder, writes.wait(), is_main_process)
+    written = gathered(writes.folder)[0] if collective else writes.folder
     with nullcontext() if collective else writes.recording():
         if getattr(model, "_hf_peft_config_loaded", False):  # only the adapters are saved, and they are not spread
             dense = {key: _unsharded(t) for key, t in state.items() if not key.startswith(_expert_prefixes(layers))}
@@ -73,6 +74,16 @@ def save_pretrained(
             _write(model, layers, state, collective, writing(model, folder, variant, **options))
     if push_to_hub and first:
         _upload(folder, token, **hub_options)
+    if collective:
+        _require_same(folder, written, is_main_process)
+
+
+def _require_same(folder: Path, written: str, is_main_process: bool) -> None:
+    if is_main_process and os.path.realpath(folder) != written:
+        raise ValueError(
+            f"only rank 0 writes, and it has saved the model to {written}, so nothing was saved to {folder}. Pass all "
+            "ranks the same folder, or call save_pretrained on rank 0 alone."
+        )
 
 
 def _stacked_layers(model: PreTrainedModel) -> dict[str, ModelExperts]:
@@ -102,9 +113,11 @@ def _state_to_save(model: PreTrainedModel, given: dict[str, Tensor] | None) -> t
             roll_call("save_pretrained", ALL_RANKS.format("to gather a state_dict of each rank's own experts"))
             return dict(given), True
     if unserved := [layer for layer in spread_layers(model) if share_of(layer).readers is None]:
-        roll_call("save_pretrained", ALL_RANKS.format("for a model that has been unpickled"))
-        for layer in unserved:
-            serve(layer)
+        roll_call(
+            "save_pretrained", ALL_RANKS.format("for a model that has been unpickled, or if gloo did not connect")
+        )
+        if not all(map(serve, unserved)):
+            return {key: t for key, t in model.state_dict().items() if given is None or key in given}, True
     with contract(Contract.WHOLE):
         return {key: t for key, t in model.state_dict().items() if given is None or key in given}, False
 
@@ -195,7 +208,7 @@ class WriteLog:
     _joined: weakref.WeakKeyDictionary[dist.ProcessGroup, int] = weakref.WeakKeyDictionary()
 
     def __init__(self, folder: Path, steps: int) -> None:
-        self.folder, self.steps = os.path.abspath(folder), steps
+        self.folder, self.steps = os.path.realpath(folder), steps
         self.group: Any = dist.group.WORLD if rank_and_size()[1] > 1 else None
 
     def _read(self) -> list[dict[str, Any]]:
@@ -219,7 +232,8 @@ class WriteLog:
         finally:
             store.set(self.KEY, json.dumps(log))
 
-    def wait(self) -> None:
+    def wait(self) -> str:
+        """Returns the folder that the first rank has written."""
         ended_before = {save["number"] for save in self._read() if "error" in save}
         quiet_since, writing = time.monotonic(), False
         found: list[dict[str, Any]] = []
@@ -248,3 +262,4 @@ class WriteLog:
         self._joined[self.group] = found[0]["number"]
         if error := found[0]["error"]:
             raise (ValueError if error[0] else OSError)(f"rank 0 could not save: {error[1]}")
+        return found[0]["folder"]

@@ -22,7 +22,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from smartmoe.gates import attached, losses, selection_bias
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel import clipping, ddp, experts, fsdp, pipeline, reducer, scaling, sharing, tensor_parallel
-from smartmoe.parallel.state import dtensors, share
+from smartmoe.parallel.state import by_name, dtensors, share
 from smartmoe.parallel.state import model as model_state
 from smartmoe.parallel.state import optimizer as optimizer_state
 from smartmoe.routed import HOOKS, RoutedExperts
@@ -189,6 +189,17 @@ BROADCAST_STATE = Patch(
     "the model's own load_state_dict",
 )
 
+# `get_state_dict` and `set_state_dict` would look for module experts under their global numbers.
+STATES_BY_NAME = tuple(
+    Patch(f"{by_name.TORCHS}:{name}", parameters, replacement, (f"{by_name.TORCHS}:{name}",), "state_dict() itself")
+    for name, parameters, replacement in (
+        ("_get_model_state_dict", ("model", "info"), by_name.get_model_state),
+        ("_get_optim_state_dict", ("model", "optimizers", "info"), by_name.get_optimizer_state),
+        ("_load_model_state_dict", ("model", "state_dict", "info"), by_name.set_model_state),
+        ("_load_optim_state_dict", ("model", "optimizers", "state_dict", "info"), by_name.set_optimizer_state),
+    )
+)
+
 
 def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
@@ -207,6 +218,7 @@ def attach() -> None:
     attached.ON_FIRST_USE.append(partial(install, OTHER_SCALERS))
     losses.ON_FIRST_USE.append(register_optimizer_step_post_hook)  # a loss from before a step is of the old weights
     model_state.ON_FSDP += [partial(install, BROADCAST_STATE), partial(install, LOAD_IN_PLACE)]
+    model_state.ON_MODULE_EXPERTS += [partial(install, patch) for patch in STATES_BY_NAME]
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
     _adapt_pipelines_if_imported()  # also on a stage that has no MoE layer

@@ -31,11 +31,14 @@ def wait_until(ready: Callable[[], object], seconds: float, news: Callable[[], s
 
 def roll_call(
     name: str, advice: str, group: dist.ProcessGroup | None = None, unless: Callable[[], bool] = lambda: False
-) -> None:
-    """Wait until all ranks of `group` have called `name`, or `unless()` holds. A timeout leaves them in step."""
+) -> int:
+    """Wait until all ranks of `group` have called `name`, or `unless()` holds. A timeout leaves them in step.
+
+    Returns how often they have done so before.
+    """
     group = group or dist.group.WORLD
     if group is None or (ranks := group.size()) == 1:
-        return
+        return 0
     store, key = group.get_group_store(), f"smartmoe/roll call/{name}"
     earlier = (store.add(key, 1) - 1) // ranks * ranks
 
@@ -49,3 +52,4 @@ def roll_call(
         error = TimeoutError(news())
         store.add(key, -1)
         raise error
+    return earlier // ranks

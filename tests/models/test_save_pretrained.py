@@ -54,6 +54,38 @@ def test_the_first_rank_may_save_alone_and_any_other_caller_waits_for_its_write(
     on_ranks(2, who_waits, tmp_path)
 
 
+@patch("smartmoe.models.saving.WriteLog.OTHER_FOLDER_SECONDS", 0.5)
+def folders_that_differ(folder):
+    model, rank = smartmoe.from_pretrained(folder / "in"), dist.get_rank()
+    for name in "alone", "together":
+        if rank:
+            assert f"nothing was saved to {folder / name}1" in error_of(model.save_pretrained, folder / f"{name}1")
+        else:
+            model.save_pretrained(folder / name)
+        assert_saved(folder / name, tiny("mixtral"))
+        model.save_pretrained(folder / f"{name} again {rank}", is_main_process=rank == 0)
+        if name == "alone":
+            fully_shard(smartmoe.shard_experts(model))
+
+
+def test_a_rank_that_names_another_folder_hears_that_nothing_is_there(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path / "in")
+    on_ranks(2, folders_that_differ, tmp_path)
+
+
+def without_gloo(folder):
+    with patch.object(dist, "ProcessGroupGloo", side_effect=RuntimeError("no route")), pytest.warns(match="no route"):
+        model = smartmoe.from_pretrained(folder / "in")
+    step_together(model, DistributedDataParallel), step_alone(reference := tiny("mixtral"))
+    model.save_pretrained(folder / "out")
+    assert_saved(folder / "out", reference)
+
+
+def test_ranks_that_gloo_does_not_connect_save_together(tmp_path):
+    tiny("mixtral").save_pretrained(tmp_path / "in")
+    on_ranks(2, without_gloo, tmp_path)
+
+
 def states_that_need_all_ranks(folder):
     model, reference = smartmoe.from_pretrained(folder / "in"), tiny("mixtral")
     pickle.loads(pickle.dumps(model)).save_pretrained(folder / "unpickled")

@@ -10,6 +10,7 @@ import time
 import warnings
 import weakref
 from contextlib import contextmanager
+from functools import partial
 from unittest.mock import patch
 
 import pytest
@@ -34,6 +35,7 @@ from small_model import (
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing import assert_close
 
 import smartmoe
@@ -169,6 +171,112 @@ def test_the_state_is_that_of_the_savers_place_in_the_program_or_an_error():
     on_ranks(2, slow_and_busy_peers)
 
 
+@patch("smartmoe.parallel.state.readers.BLOCKED_SECONDS", 0.3)
+def swapped_weights():
+    bare, _, _ = trained("ddp")
+    first, trained_weights = dist.get_rank() == 0, [p.detach().clone() for p in bare.parameters()]
+
+    def swap(factor):
+        for parameter, weight in zip(bare.parameters(), trained_weights):
+            parameter.data.copy_(factor * weight)
+
+    for ours, theirs in (2, 1), (1, 2), (2, 2):  # the other rank has swapped back already, or in already, or waits
+        swap(ours if first else theirs)
+        if first and ours != theirs:
+            with pytest.raises(RuntimeError, match="not made the same"):
+                through_a_file(bare.state_dict())
+        elif first:
+            assert_close(through_a_file(bare.state_dict())[STACK], 2 * alone()[0].state_dict()[STACK])
+        dist.barrier()
+
+    bare, _, optimizer = trained("ddp")  # dense weights that have drifted apart keep no one from saving
+    for parameter in bare.parameters():
+        parameter.data += dist.get_rank()
+    optimizer.step()
+    assert len(through_a_file(bare.state_dict())[STACK]) == 4
+    dist.barrier()
+
+
+def test_weights_that_are_swapped_round_a_save_never_give_a_mixed_state():
+    on_ranks(2, swapped_weights)
+
+
+def steps_with_closures():
+    bare, model, optimizer = trained("ddp", steps=0)
+    for step in range(3):
+        closure = partial(backward, model, share(batch(step)))
+        optimizer.step(closure) if step % 2 else optimizer.step(closure=closure)
+        optimizer.zero_grad()
+        if dist.get_rank() == 0:  # the other rank is inside its next step by now
+            assert_same_state(*through_a_file([bare.state_dict(), optimizer.state_dict()]), *alone(steps=step + 1))
+    dist.barrier()
+
+
+def test_a_rank_saves_alone_while_the_others_wait_in_a_closure():
+    on_ranks(2, steps_with_closures)
+
+
+@patch("smartmoe.parallel.state.readers.BLOCKED_SECONDS", 0.3)
+def averages_from_before_the_wrapper():
+    first, runs = dist.get_rank() == 0, []
+    for bare in Model(expert_group()), Model():
+        average, forgotten, spread = copy.deepcopy(bare), copy.deepcopy(bare), not runs
+        model = wrap(bare, "ddp") if spread else bare
+        train(model, adam(model), [0], part=share if spread else lambda tokens: tokens)
+        for old, new in zip(average.state_dict().values(), bare.state_dict().values(), strict=True):
+            old.lerp_(new, 0.25)
+        runs.append(through_a_file(average.state_dict()) if first else {})
+        if first and spread:
+            with torch.no_grad():
+                forgotten.get_parameter(STACK).lerp_(bare.get_parameter(STACK), 0.25)
+            with pytest.raises(RuntimeError, match="Update a moving average, and swap it in, on all ranks"):
+                through_a_file(forgotten.state_dict())
+        dist.barrier()
+    assert_close(*runs)
+
+
+def test_a_moving_average_that_was_copied_before_wrapping_is_whole_too():
+    on_ranks(2, averages_from_before_the_wrapper)
+
+
+def a_rank_without_module_experts():
+    bare, _, optimizer = trained("ddp", "modules", experts=2)
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    if dist.get_rank() == 2:
+        with pytest.raises(ValueError, match="holds no expert of a layer.* Save on rank 0"):
+            through_a_file(optimizer.state_dict())
+        assert through_a_file(alone()[1].state_dict())  # another model's
+    else:
+        assert_same_state(*through_a_file([bare.state_dict(), optimizer.state_dict()]), *alone("modules", experts=2))
+    dist.barrier()
+
+
+def test_a_rank_without_module_experts_cannot_store_an_optimizer_state_that_lacks_them():
+    on_ranks(3, a_rank_without_module_experts)
+
+
+def without_gloo():
+    def one_rank_fails(*args):
+        gloo = real(*args)
+        if dist.get_rank():
+            raise RuntimeError("no such interface")
+        return gloo
+
+    real = dist.ProcessGroupGloo
+    with patch.object(dist, "ProcessGroupGloo", one_rank_fails), pytest.warns(match="no such interface.*GLOO_SOCKET"):
+        bare, _, optimizer = trained("ddp")
+    weights, moments = through_a_file([bare.state_dict(), optimizer.state_dict()])
+    assert weights["blocks.0.moe.rank"].tolist() == [dist.get_rank(), 2]
+    bare, model, optimizer = trained("ddp", steps=0, seed=1)
+    bare.load_state_dict(weights), optimizer.load_state_dict(moments)
+    train(model, optimizer, [2])
+    assert_same_weights(model, alone(steps=3)[0])
+
+
+def test_ranks_that_gloo_does_not_connect_train_and_save_their_shares():
+    on_ranks(2, without_gloo)
+
+
 @contextmanager
 def nothing_fetched():
     with patch.object(Server, "ask", side_effect=AssertionError("fetched")):
@@ -264,8 +372,6 @@ def test_quantised_optimizer_state_stays_exact_under_ddp():
 
 def states_for_dcp(bare, optimizer, kind):
     if kind == "modules":
-        with pytest.raises(ValueError, match="cannot name module experts that other ranks hold"):
-            dsd.get_state_dict(bare, optimizer)
         return {"model": bare.state_dict(), "optimizer": optimizer.state_dict()}
     return dict(zip(("model", "optimizer"), dsd.get_state_dict(bare, optimizer)))
 
@@ -307,6 +413,38 @@ def dcp_resume(folder, replicas):
 def test_torch_distributed_checkpoint_saves_and_reshards_under_ddp_and_fsdp(tmp_path, saving, loading):
     on_ranks(saving[0], dcp_save, tmp_path, *saving[1:])
     on_ranks(loading[0], dcp_resume, tmp_path, loading[1])
+
+
+def module_experts_by_name(folder, replicas, experts, order):
+    _clear_sharding_prop_cache()  # it has the meshes of this process's earlier jobs
+    group, (reference, its_optimizer) = expert_group(replicas), alone("modules", 2, experts)
+    wanted = dsd.get_state_dict(reference, its_optimizer)
+    for saving, loading in ("ddp", "fsdp"), ("fsdp", "ddp"):
+        _, model, optimizer = trained(saving, "modules", 2, experts, group, order)
+        full = dsd.StateDictOptions(full_state_dict=True)
+        weights, moments = through_a_file(dsd.get_state_dict(model, optimizer, options=full))
+        assert_close((weights, moments["state"]), (dict(wanted[0]), wanted[1]["state"]))
+        assert moments["param_groups"] == wanted[1]["param_groups"]
+        dcp.save(states_for_dcp(model, optimizer, "by name"), checkpoint_id=folder / saving)
+
+        for options in full, None:
+            _, model, optimizer = trained(loading, "modules", 0, experts, group, order and order[::-1], seed=1)
+            if not options:
+                dcp.load(state := states_for_dcp(model, optimizer, "by name"), checkpoint_id=folder / saving)
+                weights, moments = state.values()
+            dsd.set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments, options=options)
+            train(model, optimizer, [2])
+            assert_same_weights(model, alone("modules", 3, experts)[0])
+            for ours, theirs in zip(optimizer.state_dict()["param_groups"], wanted[1]["param_groups"], strict=True):
+                assert (ours["lr"], ours["param_names"]) == (theirs["lr"], theirs["param_names"])
+    broadcast = dsd.StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    with pytest.raises(ValueError, match="broadcast_from_rank0 cannot .* Give all ranks the full state"):
+        dsd.set_model_state_dict(model, weights, options=broadcast)
+
+
+@pytest.mark.parametrize(("ranks", "replicas", "experts", "order"), [(2, 1, 5, [3, 0, 4, 1, 2]), (4, 2, 4, None)])
+def test_get_state_dict_and_set_state_dict_take_module_experts(tmp_path, ranks, replicas, experts, order):
+    on_ranks(ranks, module_experts_by_name, tmp_path, replicas, experts, order)
 
 
 def loads_in_place(folder):

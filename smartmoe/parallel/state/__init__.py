@@ -6,4 +6,5 @@
 
 `model.py` and `optimizer.py` are the hooks that apply these, and that take a rank's share of a whole state. `share.py`
 keeps track of what this rank holds. `readers.py` hands that to the ranks that ask, through the threads of `server.py`.
+`witness.py` notices ranks that have changed their weights differently. `by_name.py` serves torch's `get_state_dict`.
 """

@@ -1,8 +1,8 @@
 """The hooks by which a model's `state_dict` keeps its wrapper's contract, and by which it loads any of them."""
 
+import gc
 from collections import Counter
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
@@ -13,21 +13,38 @@ from torch.distributed.device_mesh import DeviceMesh
 from smartmoe.parallel.experts import live_spread_layers
 from smartmoe.parallel.groups import gathered
 from smartmoe.parallel.rows import by_expert
+from smartmoe.parallel.sharing import sources_among
 from smartmoe.parallel.state import dtensors
 from smartmoe.parallel.state.mark import LAYER_KEY, OPTIMIZER_KEY, Mark, Saving, check_mark, check_owner, saving_of
-from smartmoe.parallel.state.share import Contract, LayerShare, serve, share_of
+from smartmoe.parallel.state.share import Contract, LayerShare, is_list, renumbered, serve, share_of
 from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, fetched, parts_of
 from smartmoe.routed import RoutedExperts
 
 ON_FSDP: list[Callable[[], None]] = []  # for patches that are slow to import, and needed only there
+ON_MODULE_EXPERTS: list[Callable[[], None]] = []  # likewise
 
 
 def under_ddp(layers: list[RoutedExperts], group: dist.ProcessGroup) -> None:
     """All ranks of the wrapper's `group` call it. The contract outlasts the wrapper."""
     _require_loaded_on_all(layers, group)
     for layer in layers:
-        serve(layer)
-        _set_contract(layer, Contract.WHOLE)
+        _set_contract(layer, Contract.WHOLE if serve(layer) else Contract.SHARE)
+    for copy in _copies_on_all_ranks(layers, group):
+        share_of(copy).wrapper = Contract.WHOLE if serve(copy) else Contract.SHARE
+
+
+def _copies_on_all_ranks(layers: list[RoutedExperts], group: dist.ProcessGroup) -> list[RoutedExperts]:
+    """A moving average is often copied before the model is wrapped, and then updated through both `state_dict`s."""
+
+    def find() -> dict[RoutedExperts, int]:
+        sources = sources_among(layers)
+        bare = (copy for copy in sources if copy not in layers and not share_of(copy).is_wrapped)
+        return {copy: layers.index(sources[copy]) for copy in bare if share_of(copy).wrapper is Contract.SHARE}
+
+    if find():
+        gc.collect()  # the ranks would otherwise differ in the dropped copies that they still have
+    copies = find()
+    return list(copies) if all(theirs == [*copies.values()] for theirs in gathered([*copies.values()], group)) else []
 
 
 def under_fsdp(layer: RoutedExperts, replicas: DeviceMesh) -> None:
@@ -66,29 +83,10 @@ def _require_loaded_on_all(layers: list[RoutedExperts], group: dist.ProcessGroup
 
 def _set_contract(layer: RoutedExperts, contract: Contract) -> None:
     share = share_of(layer)
-    share.wrapper = contract
-    if is_list(share):
-        vars(layer)["_fqn_modifiers"] = partial(_refuse_local_names, share)
-
-
-def _refuse_local_names(share: LayerShare) -> dict[str, str]:
-    """Called by the functions of `torch.distributed.checkpoint.state_dict`, which look each key up in the model."""
-    if share.contract is not Contract.SHARE:
-        raise ValueError(
-            "get_state_dict and set_state_dict cannot name module experts that other ranks hold. Use the state_dict() "
-            "and load_state_dict() of the model and the optimizer themselves, or smartmoe.save_checkpoint."
-        )
-    return {}
-
-
-def is_list(share: LayerShare) -> bool:
-    return isinstance(share.experts, nn.ModuleList)
-
-
-def renumbered(name: str, numbers: Any) -> str:
-    """The name of a module expert's tensor, with `numbers[number]` in the place of its number."""
-    number, rest = name.split(".", 1)
-    return f"{numbers[int(number)]}.{rest}"
+    share.wrapper, share.is_wrapped = contract, True
+    if is_list(share) and share.has_global_numbers:
+        for hook in ON_MODULE_EXPERTS:
+            hook()
 
 
 def _experts_in(state: dict[str, Any], layer: RoutedExperts, prefix: str) -> dict[str, Any]:
@@ -108,9 +106,10 @@ def after_saving(layer: RoutedExperts, state: dict[str, Any], prefix: str, metad
         state[prefix + LAYER_KEY] = Mark.of(share.rank, layer.world_size, saving)
         return
     state.pop(f"{prefix}placement", None)
-    if share.contract is Contract.WHOLE:
-        assert share.readers is not None
+    if share.readers is not None:
         share.readers.begin()
+    if share.contract is Contract.LOCAL_NAMES:
+        return
     if not is_list(share):
         state.update({head + name: _whole_stack(share, name, value) for name, value in mine.items()})
         return
@@ -119,7 +118,7 @@ def after_saving(layer: RoutedExperts, state: dict[str, Any], prefix: str, metad
     following = {key: state.pop(key) for key in list(state) if key.startswith(later)}
     for name in mine:
         del state[head + name]
-    state.update({head + name: value for name, value in _whole_list(share, mine).items()} | following)
+    state.update({head + name: value for name, value in whole_list(share, mine).items()} | following)
 
 
 def _whole_stack(share: LayerShare, name: str, value: Any) -> Any:
@@ -131,7 +130,7 @@ def _whole_stack(share: LayerShare, name: str, value: Any) -> Any:
     return WholeTensor.of((Stack if stacked else Common)(share, name, value), value.device)
 
 
-def _whole_list(share: LayerShare, mine: dict[str, Any]) -> dict[str, Any]:
+def whole_list(share: LayerShare, mine: dict[str, Any]) -> dict[str, Any]:
     """Under FSDP2 each rank lists its own module experts, as each pipeline stage lists its own layers."""
     entries = {renumbered(name, share.ids()): value for name, value in mine.items()}
     if share.contract is Contract.WHOLE:
@@ -184,6 +183,8 @@ def _share_of_stacks(share: LayerShare, given: dict[str, Any]) -> dict[str, Any]
 
 def _share_of_list(share: LayerShare, given: dict[str, Any]) -> dict[str, Any] | None:
     """None if `given` is a share already."""
+    if share.contract is Contract.LOCAL_NAMES:
+        return given
     ids, numbers = share.ids(), {name: name.split(".")[0] for name in given}
     known = {name: int(n) for name, n in numbers.items() if n.isdigit() and int(n) < share.placement().num_experts}
     by_id = share.wrapper is Contract.DTENSORS and set(known.values()) <= set(ids)

@@ -2,23 +2,27 @@
 
 import weakref
 from collections.abc import Callable, Iterator
-from itertools import groupby
-from typing import Any, NamedTuple
+from functools import wraps
+from itertools import count, groupby
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from smartmoe.parallel import rows
-from smartmoe.parallel.experts import spread_parameters
+from smartmoe.parallel.experts import live_spread_layers, model_of, spread_parameters
 from smartmoe.parallel.state import dtensors
 from smartmoe.parallel.state.mark import OPTIMIZER_KEY, Mark, Saving, check_mark
-from smartmoe.parallel.state.model import is_list, renumbered
 from smartmoe.parallel.state.readers import Share
-from smartmoe.parallel.state.share import Contract, LayerShare, share_of
+from smartmoe.parallel.state.share import Contract, LayerShare, is_list, renumbered, share_of
 from smartmoe.parallel.state.whole import Common, Remote, Stack, WholeTensor, fetched, mixed, parts_of
+from smartmoe.parallel.state.witness import Witness, dense_weight_of
 from smartmoe.planner.placement import Placement
+from smartmoe.routed import RoutedExperts
+
+INCOMPLETE_KEY = "missing_experts"
 
 
 class OptimizerShare(Share):
@@ -54,7 +58,7 @@ def after_new_parameters(original: Callable[..., None], optimizer: Optimizer, *a
     original(optimizer, *args, **kwargs)
     layer_of = spread_parameters()
     experts = [p for p in _parameters(optimizer) if p in layer_of]
-    if experts and "_expert_shares" not in vars(optimizer):
+    if (experts or _empty_lists()) and "_expert_shares" not in vars(optimizer):
         vars(optimizer)["_expert_shares"] = {}
         optimizer.register_step_pre_hook(_before_step)
         optimizer.register_step_post_hook(_after_step)
@@ -75,25 +79,66 @@ def after_new_parameters(original: Callable[..., None], optimizer: Optimizer, *a
             share.note_load(replaces=True)
 
 
+def _empty_lists() -> list[RoutedExperts]:
+    """The layers of module experts of which this rank holds none."""
+    return [layer for layer in live_spread_layers() if is_list(share_of(layer)) and not len(layer.experts)]
+
+
+class Incomplete:
+    """An entry that keeps a state from being stored. Tools take the state on all ranks, also if only one stores it."""
+
+    def __reduce__(self) -> NoReturn:
+        raise ValueError(
+            "this rank holds no expert of a layer, so its optimizer cannot tell where the other ranks' experts belong "
+            "in its state_dict. Save on rank 0, or use smartmoe.save_checkpoint."
+        )
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Incomplete":
+        return self
+
+
 def _parameters(optimizer: Optimizer) -> list[Tensor]:
     return [p for group in getattr(optimizer, "param_groups", ()) for p in group["params"]]
 
 
 @torch._disable_dynamo
-def _before_step(optimizer: Any, *_: object) -> None:
-    for layer, share in optimizer._expert_shares.items():
-        layer.note_step()
-        share.note_step()
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any] | None:
+    """A step begins only after its closure, in whose forward pass a rank may be waiting for one that saves."""
+    closure, calls = args[1] if len(args) > 1 else kwargs.get("closure"), count()
+
+    def begin() -> None:
+        for layer, share in optimizer._expert_shares.items():
+            layer.note_step()
+            share.note_step()
+
+    if not callable(closure):
+        begin()
+        return None
+
+    @wraps(closure)
+    def closure_then_begin(*args: Any, **kwargs: Any) -> Any:
+        loss = closure(*args, **kwargs)
+        if next(calls) == 0:
+            begin()
+        return loss
+
+    if len(args) > 1:
+        return (args[0], closure_then_begin, *args[2:]), kwargs
+    return args, kwargs | {"closure": closure_then_begin}
 
 
 @torch._disable_dynamo
 def _after_step(optimizer: Any, *_: object) -> None:
-    stepped = None
+    stepped, witnesses = None, dict[nn.Module, Witness | None]()
     for layer, share in optimizer._expert_shares.items():
         if layer.readers is not None:
             parameters = [p for reference in share.parameters if (p := reference()) is not None]
             layer.count_edits_from_now(parameters)
             layer.readers.kept.clear()
+            if module := layer.layer():
+                if (model := model_of(module)) not in witnesses:
+                    witnesses[model] = _next_witness(layer, model)
+                layer.witness = witnesses[model]
             if parameters and parameters[0].is_cuda and not torch.cuda.is_current_stream_capturing():
                 stepped = stepped or torch.cuda.current_stream(parameters[0].device).record_event()
                 layer.stepped = share.stepped = stepped
@@ -101,9 +146,23 @@ def _after_step(optimizer: Any, *_: object) -> None:
         share.note_step()
 
 
+def _next_witness(layer: LayerShare, model: nn.Module) -> Witness | None:
+    """The search for a weight takes time, so it is repeated only now and then."""
+    due = (layer.steps + 1).bit_count() == 1
+    weight = dense_weight_of(model) if due else layer.witness and layer.witness.weight
+    return None if weight is None else Witness.of(weight)
+
+
+def whole_names(optimizer: Any, local_names: dict[Tensor, str]) -> list[str]:
+    """The name of each parameter that the optimizer's `state_dict` has a number for."""
+    names = [local_names[p] for p in _parameters(optimizer)]
+    groups = _slots(optimizer, lambda layer: layer.has_global_numbers)
+    return [_whole_name(slot, names[slot.like]) for group in groups for slot in group]
+
+
 def _slots(optimizer: Any, whole: Callable[[LayerShare], bool]) -> Iterator[list[Slot]]:
     """Each group's parameters. The module experts of layers that are `whole` are joined by those of the other ranks."""
-    shares = optimizer._expert_shares
+    shares = getattr(optimizer, "_expert_shares", {})
     owners = {p: (share, name) for layer, share in shares.items() for name, p in layer.experts.named_parameters()}
     numbers = {p: number for number, p in enumerate(_parameters(optimizer))}
     for group in optimizer.param_groups:
@@ -118,15 +177,15 @@ def _slots(optimizer: Any, whole: Callable[[LayerShare], bool]) -> Iterator[list
 
 def _all_experts(share: OptimizerShare, run: list[Slot]) -> Iterator[Slot]:
     """Another rank's expert is taken to have the parameters of the one at its place on this rank."""
-    placement, count = share.placement(), len(share.layer.ids())
+    placement, held = share.placement(), len(share.layer.ids())
     for rank, index in zip(placement.holder.tolist(), placement.local.tolist()):
-        for slot in (slot for slot in run if slot.name.startswith(f"{index % count}.")):
-            name = renumbered(slot.name, {index % count: index})
+        for slot in (slot for slot in run if slot.name.startswith(f"{index % held}.")):
+            name = renumbered(slot.name, {index % held: index})
             yield Slot(slot.local if rank == share.layer.rank else None, share, name, rank, slot.like)
 
 
 def _after_saving(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
-    groups = list(_slots(optimizer, lambda layer: layer.contract is not Contract.SHARE))
+    groups = list(_slots(optimizer, lambda layer: layer.has_global_numbers))
     remote = _remote_states(optimizer, [slot for group in groups for slot in group])
     state = {key: value for key, value in saved["state"].items() if not isinstance(key, int)}
     saving, number, packed = None, 0, []
@@ -150,11 +209,14 @@ def _after_saving(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any]:
             if values is not None:
                 state[number] = values
             number += 1
+    models = {model_of(layer) for layer in _empty_lists() if share_of(layer).contract is Contract.WHOLE}
+    if not {p for model in models for p in model.parameters()}.isdisjoint(_parameters(optimizer)):
+        state[INCOMPLETE_KEY] = {INCOMPLETE_KEY: Incomplete()}
     return saved | {"state": state, "param_groups": packed}
 
 
 def _whole_name(slot: Slot, name: str) -> str:
-    if slot.share is None or not is_list(slot.share.layer) or slot.share.layer.contract is Contract.SHARE:
+    if slot.share is None or not is_list(slot.share.layer) or not slot.share.layer.has_global_numbers:
         return name
     head = name.split(".")[: -len(slot.name.split("."))]
     return ".".join([*head, renumbered(slot.name, slot.share.placement().experts_of(slot.rank))])
@@ -206,6 +268,7 @@ def _before_loading(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any] | N
     if lengths != list(map(len, groups)):
         return None  # torch says what does not fit
     parameters, state, packed = _parameters(optimizer), dict(saved["state"]), []
+    state.pop(INCOMPLETE_KEY, None)
     for slots, group in zip(groups, saved["param_groups"]):
         mine = {}
         for slot, key in zip(slots, group["params"]):

@@ -4,8 +4,9 @@ import math
 import time
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -13,7 +14,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smartmoe.parallel.state.server import BLOCKED_SECONDS, MainThread, Server, is_communicating
+from smartmoe.parallel.state.server import BLOCKED_SECONDS, MainThread, Server, connect, is_communicating
+from smartmoe.parallel.state.witness import Witness, have_parted
 from smartmoe.parallel.waiting import wait_until
 from smartmoe.planner.placement import Placement
 
@@ -31,6 +33,7 @@ class Share:
         self.readers: Readers | None = None
         self.kept: dict[str, Any] | None = None  # the last values, once the owner is gone
         self.stepped: torch.cuda.Event | None = None
+        self.witness: Witness | None = None
 
     def values(self) -> dict[str, Any]:
         raise NotImplementedError
@@ -41,6 +44,14 @@ class Share:
     def edits(self, key: str) -> float:
         """Other changes in place since the clock last moved. Ranks may differ in these."""
         return 0
+
+    @property
+    def is_copy(self) -> bool:
+        """Of a wrapped model, as a moving average is. All ranks must edit that alike."""
+        return False
+
+    def checksums(self, to_host: Callable[[Tensor], Tensor]) -> list[int] | None:
+        return self.witness.checksums(to_host) if self.witness else None
 
     def clock(self, key: str) -> list[int]:
         return [self.steps, self.loads, self.writes[key]]
@@ -65,25 +76,26 @@ class Share:
             kept = Share()
             kept.steps, kept.loads, kept.writes, kept.stepped = self.steps, self.loads, self.writes, self.stepped
             kept.kept = {key: v.detach() if isinstance(v, Tensor) else v for key, v in self.values().items()}
+            kept.witness = self.witness and self.witness._replace(weight=self.witness.weight.detach())
             self.readers.keep(self.name, kept)
 
 
 class Readers:
     """Both ends of reading shares within one expert group."""
 
-    _of_group: "dict[weakref.ref[dist.ProcessGroup], Readers]" = {}
+    _of_group: "dict[weakref.ref[dist.ProcessGroup], Readers | None]" = {}
 
     @classmethod
-    def of(cls, group: dist.ProcessGroup) -> "Readers":
-        """The first call for a group is collective."""
+    def of(cls, group: dist.ProcessGroup) -> "Readers | None":
+        """The first call for a group is collective. None if the ranks cannot connect."""
         for known in list(cls._of_group):
-            if not _exists(known()):
-                cls._of_group.pop(known).server.leave()
+            if not _exists(known()) and (readers := cls._of_group.pop(known)):
+                readers.server.leave()
         if weakref.ref(group) not in cls._of_group:
-            cls._of_group[weakref.ref(group)] = cls(group)
+            cls._of_group[weakref.ref(group)] = cls(group, gloo) if (gloo := connect(group)) else None
         return cls._of_group[weakref.ref(group)]
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
+    def __init__(self, group: dist.ProcessGroup, gloo: Any) -> None:
         self.shares: weakref.WeakValueDictionary[str, Share] = weakref.WeakValueDictionary()
         self.kept: dict[str, Share] = {}
         self.dropped_by: dict[str, set[int]] = defaultdict(set)
@@ -93,7 +105,7 @@ class Readers:
         self._ahead: set[int] = set()  # the peers that are waiting for this rank to catch up
         self._served: set[tuple[int, str, str]] = set()
         self._last_read = -math.inf
-        self.server = Server(group, self._handle)
+        self.server = Server(group, gloo, self._handle)
 
     def begin(self) -> None:
         """A new `state_dict` is about to be read."""
@@ -102,7 +114,8 @@ class Readers:
 
     def outline(self, share: Share) -> dict[int, dict[str, Any]]:
         """Each peer's values, with its tensors on the meta device."""
-        return self.server.ask(self.server.peers, {"share": share.name, "placement": share.placement().checksum})
+        holders = [peer for peer in self.server.peers if share.placement().sizes[peer]]
+        return self.server.ask(holders, {"share": share.name, "placement": share.placement().checksum})
 
     def read(self, share: Share, key: str, peers: Iterable[int], in_step: bool = True) -> dict[int, Any]:
         """Ranks that read the same keys stay `in_step`, so that none goes on to change what another has yet to read."""
@@ -110,7 +123,7 @@ class Readers:
         message = {"share": share.name, "placement": share.placement().checksum, "key": key}
         message |= {"clock": share.clock(key), "edits": share.edits(key), "settle": not self._settled >= set(peers)}
         try:
-            answers = self.server.ask(peers, message)
+            answers = self.server.ask(peers, message | {"witness": share.checksums(Tensor.cpu)})
             self._settled.update(peers)
             for peer, (_, reading) in answers.items():
                 if in_step and reading and peer not in self._out_of_step:
@@ -154,6 +167,11 @@ class Readers:
                 "it has gone on to change them, by an optimizer step or a load. Save after `optimizer.step()` and "
                 "before the next forward pass, or let all ranks meet in `dist.barrier()` after the save."
             )
+        if _has_parted(share, message):
+            raise RuntimeError(
+                "the two ranks have not made the same changes to the model's weights. Update a moving average, "
+                "and swap it in, on all ranks. Put `dist.barrier()` between a save and the next change."
+            )
         if value is None:
             raise RuntimeError(f"it has no {key!r}.")
         if reading := self._is_reading():
@@ -174,7 +192,9 @@ class Readers:
 
         def has_edited() -> bool:
             share = find()
-            return share is None or share.kept is not None or share.edits(key) >= message.get("edits", 0)
+            if share is None or share.kept is not None or not key:
+                return True
+            return share.edits(key) >= message["edits"] and not _has_parted(share, message)
 
         def will_not(seconds: float) -> bool:
             self._ahead.add(peer)
@@ -210,15 +230,26 @@ def _exists(group: dist.ProcessGroup | None) -> bool:
     return False
 
 
+def _has_parted(share: Share, message: dict[str, Any]) -> bool:
+    if share.is_copy and share.edits(message["key"]) == 0 < message["edits"]:
+        return True
+    return have_parted(share.checksums(partial(_on_host, stepped=share.stepped)), message["witness"])
+
+
 def _described(value: Any) -> Any:
     return torch.empty(value.shape, dtype=value.dtype, device="meta") if isinstance(value, Tensor) else value
 
 
 def _on_host(value: Tensor, stepped: torch.cuda.Event | None) -> Tensor:
-    """The program's own stream may be held up by a collective that waits for the rank that asks."""
+    """The program's own stream may be held up by a collective that waits for the rank that asks.
+
+    So may others, since torch hands out the streams of one small pool in turn, to NCCL too.
+    """
     if not value.is_cuda:
         return value.detach().to("cpu", copy=True)
-    with torch.cuda.stream(stream := torch.cuda.Stream(value.device)):
+    torch.cuda.set_device(value.device)  # or this thread would open a context on GPU 0
+    streams = (torch.cuda.Stream(value.device) for _ in count())
+    with torch.cuda.stream(stream := next(each for each in streams if each.query())):
         if stepped is not None:
             stream.wait_event(stepped)
         return value.detach().to("cpu")

@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 import traceback
+import warnings
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import suppress
@@ -21,6 +22,7 @@ import torch.distributed as dist
 
 from smartmoe.groups import timeout_of
 from smartmoe.parallel import waiting
+from smartmoe.transport.hosts import CONNECT_TIMEOUT
 
 MESSAGE, LENGTH, REPLY = range(3)  # gloo tags
 MESSAGE_BYTES = 2048
@@ -36,6 +38,27 @@ COMMUNICATING = (
 )
 
 
+def connect(group: dist.ProcessGroup) -> Any:
+    """All ranks call it. All get None if any cannot connect, as happens on hosts that were set up only for NCCL."""
+    number = waiting.roll_call("DDP or from_pretrained", "All ranks have to build the model.", group)
+    store = dist.PrefixStore(f"smartmoe/state/{number}", group.get_group_store())  # it may outlast a restart
+    try:
+        gloo, problem = dist.ProcessGroupGloo(store, group.rank(), group.size(), CONNECT_TIMEOUT), ""
+    except RuntimeError as error:
+        gloo, problem = None, repr(error)
+    store.set(f"problem/{group.rank()}", json.dumps(problem))
+    store.wait(keys := [f"problem/{rank}" for rank in range(group.size())], (group.size() + 1) * CONNECT_TIMEOUT)
+    if not (problems := [text for key in keys if (text := json.loads(store.get(key)))]):
+        return gloo
+    warnings.warn(
+        f"gloo does not connect the ranks ({problems[0]}), so they cannot read each other's experts. Each rank's "
+        "state_dict() holds only its own, and all ranks have to call save_pretrained. Set GLOO_SOCKET_IFNAME to a "
+        "network interface that joins the hosts.",
+        stacklevel=1,
+    )
+    return None
+
+
 class Server:
     """`handle(peer, message)` runs in one thread for each peer. All ranks of `group` build their server together.
 
@@ -43,19 +66,11 @@ class Server:
     is a goodbye, and a rank returns it when it ends too, or when it turns out to be waiting for the one that has ended.
     """
 
-    def __init__(self, group: dist.ProcessGroup, handle: Callable[[int, dict[str, Any]], Any]) -> None:
+    def __init__(self, group: dist.ProcessGroup, gloo: Any, handle: Callable[[int, dict[str, Any]], Any]) -> None:
         self.rank, self.handle, self.timeout = group.rank(), handle, timeout_of(group).total_seconds()
         self.ranks, self.process = dist.get_process_group_ranks(group), os.getpid()
         self.peers = [peer for peer in range(group.size()) if peer != self.rank]
-        self.store = dist.PrefixStore("smartmoe/state", group.get_group_store())
-        try:
-            self.gloo: Any = dist.ProcessGroupGloo(self.store, self.rank, group.size(), timeout_of(group))
-        except RuntimeError as error:
-            raise RuntimeError(
-                "the ranks could not connect over gloo, by which they read each other's experts to save them. Set "
-                f"GLOO_SOCKET_IFNAME to a network interface that joins the hosts. {error}"
-            ) from error
-        self.leaving = False
+        self.gloo, self.leaving = gloo, False
         self._said_goodbye: set[int] = set()
         self._tasks: SimpleQueue[Callable[[], object] | None] = SimpleQueue()  # safe to use in `__del__`
         self._sender = _started(self._send_all)

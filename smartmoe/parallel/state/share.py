@@ -24,6 +24,7 @@ class Contract(Enum):
     SHARE = "this rank's share"
     WHOLE = "the state of one process"
     DTENSORS = "DTensors of all the experts"
+    LOCAL_NAMES = "module experts under this rank's own numbers, with no mark; other experts as the wrapper has them"
 
 
 _ASKED_FOR: ContextVar[Contract | None] = ContextVar("contract", default=None)
@@ -51,6 +52,7 @@ class LayerShare(Share):
     def __init__(self, rank: int | None = None) -> None:
         super().__init__()
         self.wrapper, self._rank = Contract.SHARE, rank
+        self.is_wrapped = False  # itself, and not only the layer that it is a copy of
         self.was_loaded = False  # since the layer was last wrapped
         self.mesh: DeviceMesh | None = None  # under FSDP2: the expert group, and then the experts' replicas
         self.optimizers: weakref.WeakValueDictionary[int, Share] = weakref.WeakValueDictionary()
@@ -87,7 +89,17 @@ class LayerShare(Share):
         wanted = _ASKED_FOR.get()
         if wanted is Contract.WHOLE and self.wrapper is Contract.SHARE and self.readers is not None:
             return wanted
+        if wanted is Contract.LOCAL_NAMES and self.wrapper is not Contract.SHARE and is_list(self):
+            return wanted
         return wanted if wanted is Contract.SHARE else self.wrapper
+
+    @property
+    def is_copy(self) -> bool:
+        return self.wrapper is Contract.WHOLE and not self.is_wrapped
+
+    @property
+    def has_global_numbers(self) -> bool:
+        return self.contract in (Contract.WHOLE, Contract.DTENSORS)
 
     def placement(self) -> Placement:
         if (layer := self.layer()) is not None:
@@ -135,6 +147,16 @@ class LayerShare(Share):
         return LayerShare, (self.rank,)
 
 
+def is_list(share: LayerShare) -> bool:
+    return isinstance(share.experts, nn.ModuleList)
+
+
+def renumbered(name: str, numbers: Any) -> str:
+    """The name of a module expert's tensor, with `numbers[number]` in the place of its number."""
+    number, rest = name.split(".", 1)
+    return f"{numbers[int(number)]}.{rest}"
+
+
 def _tensors_of(layer: RoutedExperts) -> nn.Module:
     """A module that shows the layer's current tensors, without running its hooks or keeping it alive."""
     bare = nn.Module()
@@ -155,9 +177,14 @@ def share_of(layer: RoutedExperts) -> LayerShare:
     return vars(layer)["_share"]
 
 
-def serve(layer: RoutedExperts) -> None:
-    """From now on the other ranks can read this rank's share of `layer`. All ranks of its group call it."""
+def serve(layer: RoutedExperts) -> bool:
+    """From now on the other ranks can read this rank's share of `layer`. All ranks of its group call it.
+
+    Returns False if the ranks cannot connect.
+    """
     assert layer.group is not None
     share, readers = share_of(layer), Readers.of(layer.group)
-    share.loads = 0
-    share.publish(readers, f"layer {next(readers.layer_numbers)}")
+    if readers is not None:
+        share.loads = 0
+        share.publish(readers, f"layer {next(readers.layer_numbers)}")
+    return readers is not None

@@ -152,8 +152,8 @@ class WholeTensor(Tensor):
         if isinstance(first, WholeTensor) and (parts := parts_of(first)):
             if name in UNCHANGING or (name in ("to", "cpu") and _changes_nothing(function, args, kwargs)):
                 return first
-            if name == "untyped_storage" and parts.fetched is None:
-                return hollow_storage(first)
+            if name == "untyped_storage" and (parts.fetched is None or not first.is_cpu):
+                return hollow_storage(first)  # on a GPU, passing copies could get one address and be taken for ties
             if name in ROW_BY_ROW and _wrote_own_rows(parts, function, args, kwargs):
                 return first
         return _on_fetched(function, args, kwargs)
