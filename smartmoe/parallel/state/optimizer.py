@@ -3,7 +3,7 @@
 import weakref
 from collections.abc import Callable, Iterator
 from functools import wraps
-from itertools import count, groupby
+from itertools import chain, count, groupby
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -269,6 +269,8 @@ def _before_loading(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any] | N
         return None  # torch says what does not fit
     parameters, state, packed = _parameters(optimizer), dict(saved["state"]), []
     state.pop(INCOMPLETE_KEY, None)
+    keys = [key for group in saved["param_groups"] for key in group["params"]]
+    _turn_former_layout(state, [(slot.share, parameters[slot.like], key) for slot, key in zip(chain(*groups), keys)])
     for slots, group in zip(groups, saved["param_groups"]):
         mine = {}
         for slot, key in zip(slots, group["params"]):
@@ -284,6 +286,19 @@ def _before_loading(optimizer: Any, saved: dict[str, Any]) -> dict[str, Any] | N
     for share in optimizer._expert_shares.values():
         share.note_load(replaces=True)
     return saved | {"state": state, "param_groups": packed}
+
+
+def _turn_former_layout(state: dict[Any, Any], entries: list[tuple[OptimizerShare | None, Tensor, int]]) -> None:
+    """The first release kept gpt-oss's weights transposed. If one is square, its layer's other one tells."""
+    stacks = [(share, p, key) for share, p, key in entries if share and p.dim() == 3 and key in state]
+    former = {
+        share
+        for share, p, key in stacks
+        if any(transposed for _, transposed in getattr(share.layer.layer(), "former_names", {}).values())
+        and any(getattr(v, "shape", ())[1:] == p.shape[:0:-1] != p.shape[1:] for v in state[key].values())
+    }
+    for key in (key for share, _, key in stacks if share in former):
+        state[key] = {name: v.mT.contiguous() if getattr(v, "ndim", 0) == 3 else v for name, v in state[key].items()}
 
 
 def _own_state(share: OptimizerShare, parameter: Tensor, values: dict[str, Any]) -> dict[str, Any]:
