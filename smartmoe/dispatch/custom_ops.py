@@ -30,6 +30,9 @@ from smartmoe.sharded import has_shards
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MODULES: "weakref.WeakValueDictionary[int, OpaqueModule]" = weakref.WeakValueDictionary()
+TRAINED_COMPILED: "weakref.WeakSet[nn.Module]" = (
+    weakref.WeakSet()
+)  # modules that have been in a compiled backward graph
 MODULE_NUMBERS, CALL_SITES = itertools.count(), itertools.count()
 
 with torch.inference_mode(False):
@@ -200,6 +203,7 @@ def _forward(
         outputs = graph.forward(partial(checkpoint, run, use_reentrant=False) if checkpointed else run, inputs, wanted)
     if node:
         node.metadata["smartmoe", site] = graph
+        TRAINED_COMPILED.add(module)
     return outputs
 
 

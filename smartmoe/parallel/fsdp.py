@@ -13,6 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
+from smartmoe.dispatch.custom_ops import TRAINED_COMPILED, has_shards
 from smartmoe.groups import backend_of
 from smartmoe.parallel.experts import fingerprint, layers_with_experts, model_of, spread_layers, with_other_experts
 from smartmoe.parallel.groups import DATA_PARALLEL, alone, gathered, ranks_of, replicas, slice_group_of
@@ -223,6 +224,12 @@ def gather_for_split_backward(
     """A pipeline stage that splits backward in two finds its weights by `parameters()`, so all must be gathered."""
     if backward_type == "full" or not layers_with_experts(stage.submod):
         return original(stage, backward_type, bwd_kwargs, *args, **kwargs)
+    # Such a layer accumulates its own gradients, and would do so in both halves.
+    if any(module in TRAINED_COMPILED and has_shards(module) for module in stage.submod.modules()):
+        raise RuntimeError(
+            "a schedule that splits backward cannot train compiled MoE layers with sharded parameters: "
+            "do not compile them, or use a schedule such as ScheduleInterleaved1F1B"
+        )
     for unit in filter(is_fsdp_unit, stage.submod.modules()):
         unit.unshard()
     # Older versions free the nodes of Python's autograd functions, a layer's too, before the second half runs.

@@ -184,6 +184,18 @@ def test_training_equals_one_process_and_the_checkpoint_holds_all_stages(ranks, 
         torch.testing.assert_close(optimizer.state_dict()["state"], momenta, msg=f"{case}: {{}}".format)
 
 
+def compiled_zero_bubble():
+    mesh = dist.init_device_mesh("cpu", (1, 1, 1), mesh_dim_names=("alone", "dp", "tp"))
+    stages = [pipelining.PipelineStage(build_stage([n], mesh, ["fsdp", "compile"])[1], n, 2, CPU) for n in range(2)]
+    x, target = data(0).flatten(1, 2)
+    with pytest.raises(RuntimeError, match="splits backward cannot train compiled MoE layers"):
+        pipelining.ScheduleZBVZeroBubble(stages, MICROBATCHES, F.mse_loss).step(x, target=target)
+
+
+def test_a_zero_bubble_schedule_refuses_compiled_layers_under_fsdp():
+    on_ranks(1, compiled_zero_bubble, fresh=True)
+
+
 def groups_that_span_stages():
     mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("pp", "dp"))
     stage = partial(pipelining.PipelineStage, stage_index=mesh.get_local_rank("pp"), num_stages=2, device=CPU)
