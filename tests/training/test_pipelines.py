@@ -150,15 +150,13 @@ def train(schedule_name, tools, expected, folder):
 CASES = {  # by the number of ranks
     2: ["1F1B unspread"],
     4: [
-        *(f"{name} fsdp" for name in STAGES_PER_RANK),
+        *(f"{name} fsdp checkpointing scaler" for name in STAGES_PER_RANK),
+        *(f"{name} tensor {'checkpointing' if 'ZeroBubble' in name else 'selective'}" for name in STAGES_PER_RANK),
+        *(f"{name} fsdp compile" for name in STAGES_PER_RANK if "ZeroBubble" not in name),
+        "InterleavedZeroBubble fsdp",
+        "1F1B fsdp unspread",
         "1F1B ddp",
         "GPipe ddp unspread",
-        "1F1B fsdp unspread",
-        "1F1B fsdp checkpointing compile",
-        "Interleaved1F1B fsdp selective scaler",
-        "InterleavedZeroBubble fsdp checkpointing scaler",
-        "1F1B tensor selective",
-        "InterleavedZeroBubble tensor checkpointing",
     ],
     8: ["1F1B ddp pairs", "ZBVZeroBubble tensor fsdp checkpointing"],
 }
@@ -186,10 +184,11 @@ def test_training_equals_one_process_and_the_checkpoint_holds_all_stages(ranks, 
 
 def compiled_zero_bubble():
     mesh = dist.init_device_mesh("cpu", (1, 1, 1), mesh_dim_names=("alone", "dp", "tp"))
-    stages = [pipelining.PipelineStage(build_stage([n], mesh, ["fsdp", "compile"])[1], n, 2, CPU) for n in range(2)]
     x, target = data(0).flatten(1, 2)
-    with pytest.raises(RuntimeError, match="splits backward cannot train compiled MoE layers"):
-        pipelining.ScheduleZBVZeroBubble(stages, MICROBATCHES, F.mse_loss).step(x, target=target)
+    for schedule in pipelining.ScheduleZBVZeroBubble, pipelining.ScheduleInterleavedZeroBubble:
+        stages = [pipelining.PipelineStage(build_stage([n], mesh, ["fsdp", "compile"])[1], n, 2, CPU) for n in range(2)]
+        with pytest.raises(RuntimeError, match="splits backward cannot train compiled MoE layers"):
+            schedule(stages, MICROBATCHES, F.mse_loss).step(x, target=target)
 
 
 def test_a_zero_bubble_schedule_refuses_compiled_layers_under_fsdp():
