@@ -76,7 +76,7 @@ def build_stage(
         parts[f"block{number}"] = build_block(options, mesh, experts)
     if stage == stages - 1:
         torch.manual_seed(1 + options.layers)
-        parts["head"] = nn.Sequential(nn.RMSNorm(options.width), nn.Linear(options.width, SYMBOLS))
+        parts["head"] = nn.Sequential(nn.RMSNorm(options.width), nn.Linear(options.width, SYMBOLS, bias=False))
     module = nn.Sequential(parts)
     for unit in *module, module:
         fully_shard(unit, mesh=mesh["data"])
