@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary, WeakValueDictionary, ref
 
 import torch.distributed as dist
 
-from smartmoe.groups import timeout_of
+from smartmoe.groups import backend_of, timeout_of
 from smartmoe.routed import RoutedExperts
 from smartmoe.transport.waiting import waiting_for_ranks
 
@@ -71,14 +71,25 @@ def _split(parent: dist.ProcessGroup | None, colours: list[Hashable]) -> dist.Pr
         by_colour.setdefault(colour, []).append(rank)
     parts = tuple(map(tuple, by_colour.values()))
     made = _MADE.setdefault(parent, WeakValueDictionary())
-    if parts not in made:
-        everyone = len(colours) == dist.get_world_size()  # otherwise the ranks outside `parent` are not here to join in
-        for part in parts:
-            mine = dist.get_rank() in part
-            if mine or everyone:
-                group = dist.new_group(
-                    list(part), timeout_of(parent), dist.get_backend(parent), use_local_synchronization=not everyone
-                )
-                if mine:
-                    made[parts] = group
-    return made[parts]
+    if (group := made.get(parts)) is None:
+        group = made[parts] = _new_groups(parent, parts)
+    return group
+
+
+def _new_groups(parent: dist.ProcessGroup, parts: Parts) -> dist.ProcessGroup:
+    """Make a group of each part, and return this rank's. The ranks outside `parent` are not here to join in."""
+    everyone, timeout, ranks = parent.size() == dist.get_world_size(), timeout_of(parent), ranks_of(parent)
+    if not everyone and _splits_communicators(parent):
+        split: Any = dist.split_group(parent, [[ranks.index(rank) for rank in part] for part in parts], timeout)
+        return split
+    groups = {
+        part: dist.new_group(list(part), timeout, dist.get_backend(parent), use_local_synchronization=not everyone)
+        for part in parts
+        if everyone or dist.get_rank() in part
+    }
+    return next(group for part, group in groups.items() if dist.get_rank() in part)
+
+
+def _splits_communicators(parent: dist.ProcessGroup) -> bool:
+    """With a `device_id`, `new_group` splits the default group's NCCL communicator, which takes all of its ranks."""
+    return bool(dist.distributed_c10d._get_default_group().bound_device_id) and backend_of(parent, "cuda") == "nccl"
