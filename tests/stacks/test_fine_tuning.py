@@ -1,8 +1,11 @@
 """Each cell of the fine-tuning table in docs/stacks.md, against the real library on two ranks."""
 
 import gc
+import io
 import os
-from contextlib import contextmanager
+import runpy
+from contextlib import contextmanager, redirect_stdout
+from pathlib import Path
 from unittest.mock import patch
 
 import jobs
@@ -10,9 +13,11 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import trl
 from accelerate.state import AcceleratorState, GradientState
+from datasets import Dataset
 from tiny_models import tiny
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
 
 import smartmoe
 
@@ -59,9 +64,9 @@ def assert_same_weights(model, reference):
     torch.testing.assert_close(model.state_dict(), reference.state_dict(), atol=3e-4, rtol=0)
 
 
-def run_and_resume(stack, load, folder, **parts):
-    figures = run(stack, load(), folder / "ours", **parts)
-    run(stack, load(), folder / "resumed", folder / "ours", **parts)
+def run_and_resume(stack, load, folder):
+    figures = run(stack, load(), folder / "ours")
+    run(stack, load(), folder / "resumed", folder / "ours")
     return figures
 
 
@@ -124,3 +129,56 @@ def test_lora_on_the_experts_trains_as_on_the_plain_model(stack, on_two_ranks, t
     peft.get_peft_model(plain(tmp_path / "base"), config).save_pretrained(tmp_path / "adapter")
     on_two_ranks(with_adapters, stack, tmp_path)
     assert_alike(tmp_path, lambda folder: peft.PeftModel.from_pretrained(plain(tmp_path / "base"), folder))
+
+
+def with_a_spread_reference(folder):
+    policy, reference = (smartmoe.from_pretrained(folder / "upcycled") for _ in range(2))
+    return run("dpo", policy, folder / str(dist.is_initialized()), ref_model=reference)
+
+
+def test_dpo_takes_a_saved_upcycled_model_as_its_reference(on_two_ranks, tmp_path):
+    save_tiny("llama", tmp_path / "base")
+    upcycled(tmp_path).save_pretrained(tmp_path / "upcycled")
+    expected = with_a_spread_reference(tmp_path)
+    assert on_two_ranks(with_a_spread_reference, tmp_path)[0] == pytest.approx(expected, rel=1e-3)
+
+
+def run_example(*arguments):
+    script = str(Path(__file__).parents[2] / "examples/finetune.py")
+    with launched(), redirect_stdout(io.StringIO()) as out, patch("sys.argv", [script, *map(str, arguments)]):
+        runpy.run_path(script)
+    return out.getvalue()
+
+
+def test_the_example_trains_an_adapter_for_plain_peft(on_two_ranks, tmp_path):
+    save_tiny("granitemoe", base := tmp_path / "base")
+    tokenizer = jobs.tokenizer()
+    tokenizer.chat_template = "{% for each in messages %} w2 {{ each.content }} w3{% endfor %}"
+    tokenizer.save_pretrained(base)
+    printed = on_two_ranks(run_example, "--model", base, "--output", tmp_path / "out", "--steps", 2)
+    assert "The capital of Italy?" in printed[0]
+    adapter = peft.PeftModel.from_pretrained(plain(base), tmp_path / "out")
+    updates = [weight for name, weight in adapter.named_parameters() if "experts" in name and "lora_B" in name]
+    assert len(updates) == 4 and all(weight.any() for weight in updates)
+
+
+def test_trl_adds_the_balance_loss_once(tmp_path):
+    """An upcycled model gets the same gradients from TRL's `aux_loss` as from its own `loss`, attached or not."""
+    rows = Dataset.from_dict({"input_ids": jobs.ROWS.tolist(), "labels": jobs.ROWS.tolist()})
+
+    def first_norm(model, kind=trl.SFTTrainer, config=trl.SFTConfig, attach=None):
+        if attach:
+            smartmoe.attach_balance_loss(model, attach)
+        with launched():
+            args = jobs.arguments(config, tmp_path / "out")
+            args.max_steps, args.eval_strategy, args.save_strategy = 1, "no", "no"
+            (trainer := kind(model, args, train_dataset=rows, processing_class=jobs.tokenizer())).train()
+        return trainer.state.log_history[0]["grad_norm"]
+
+    save_tiny("llama", tmp_path / "base")
+    expected = pytest.approx(first_norm(upcycled(tmp_path, router_aux_loss_coef=2), Trainer, TrainingArguments), 1e-5)
+    assert first_norm(upcycled(tmp_path, router_aux_loss_coef=2)) == expected
+    assert first_norm(upcycled(tmp_path, router_aux_loss_coef=2), attach=5) == expected
+    assert first_norm(upcycled(tmp_path, router_aux_loss_coef=4)) != expected
+    save_tiny("mixtral", moe := tmp_path / "moe")
+    assert first_norm(smartmoe.from_pretrained(moe), attach=5) == pytest.approx(first_norm(plain(moe)), 1e-5)
