@@ -151,11 +151,16 @@ def _layers_of(gradients: list[Tensor]) -> list[RoutedExperts | None]:
 
 def _with_idle_ranks(gradients: list[Tensor]) -> list[RoutedExperts]:
     """The layers in these gradients' models of which some rank holds no expert. That rank's list may be empty."""
-    layers = layers_with_idle_ranks()
+    layers = [layer for layer in layers_with_idle_ranks() if not _is_frozen_stack(layer.experts)]
     if not layers or not gradients:
         return [layer for layer in layers if not any(p.numel() for p in layer.experts.parameters())]
     given = set(map(memory_of, gradients))
     return [layer for layer in layers if not given.isdisjoint(_gradient_memory(model_of(layer).parameters()))]
+
+
+def _is_frozen_stack(experts: nn.Module) -> bool:
+    """As under LoRA. Every rank can tell, since an empty stack has parameters too, unlike an empty list."""
+    return not isinstance(experts, nn.ModuleList) and not any(p.requires_grad for p in experts.parameters())
 
 
 def _are_single_experts(gradients: list[Tensor], layers: list[RoutedExperts | None]) -> bool:
