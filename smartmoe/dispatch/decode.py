@@ -39,22 +39,21 @@ class Decode:
         def rows_in(payloads: Tensor) -> Tensor:
             return payloads[:, : tokens * self.out.words].reshape(-1, self.out.words)
 
-        rows = rows_in(handshake.payloads)
+        arrived = self.out.unpack(rows_in(handshake.payloads))
         if handshake.payloads_on_host is None:
-            call.require_valid(self.out.views(rows)[-1])
-            return self._serve(rows, None)
-        keys = self.out.views(rows if rows.is_cpu else rows_in(handshake.payloads_on_host))[-1].numpy()
+            call.require_valid(arrived[-1])
+            return self._serve(arrived, None)
+        keys = (arrived if arrived[-1].is_cpu else self.out.views(rows_in(handshake.payloads_on_host)))[-1].numpy()
         by_rank = keys.reshape(self.ep_group.size, tokens * keys.shape[1])
         call.check_keys(list(zip(by_rank.min(1, initial=0).tolist(), by_rank.max(1, initial=0).tolist())))
         loads = np.bincount(keys.ravel(), minlength=call.placement.num_experts + 1)
-        return self._serve(rows, loads[1:][call.placement.experts_of(call.rank)].tolist())
+        return self._serve(arrived, loads[1:][call.placement.experts_of(call.rank)].tolist())
 
-    def _serve(self, packed: Tensor, counts: list[int] | None) -> Tensor:
-        call, ep_group = self.call, self.ep_group
-        back, each = call.formats(backward=False)[1], [len(packed) // ep_group.size] * ep_group.size
+    def _serve(self, arrived: list[Tensor], counts: list[int] | None) -> Tensor:
+        call, ep_group, (rows, scores, keys) = self.call, self.ep_group, arrived
+        back, each = call.formats(backward=False)[1], [len(rows) // ep_group.size] * ep_group.size
         with ep_group.abort_on_error(f"{call.name}, forward"):
-            combine = ep_group.prepare("combine", back.empty(len(packed), packed.device), each, each, chunk=0)
-            rows, scores, keys = self.out.unpack(packed)
+            combine = ep_group.prepare("combine", back.empty(len(rows), rows.device), each, each, chunk=0)
             if call.experts.count:
                 slots = call.slots(keys, scores, counts)
                 with span("experts", chunk=0, slots=len(slots)), torch.no_grad():

@@ -71,7 +71,8 @@ def sort_by_rank(keys: Tensor, table: Tensor, ranks: int, counts: Sequence[int])
     """One slot for each row and each rank that `table` maps its keys to. `counts` has those of each chunk and rank."""
     goals = table[keys]
     unneeded = (goals[:, :, None] == goals[:, None]).tril_(-1).any(2).logical_or_(goals == ranks)
-    goals.add_(slice_of_rows(len(keys), len(counts) // ranks, keys.device)[:, None], alpha=ranks)
+    if (chunks := len(counts) // ranks) > 1:
+        goals.add_(slice_of_rows(len(keys), chunks, keys.device)[:, None], alpha=ranks)
     return Slots.sort(goals.masked_fill_(unneeded, len(counts)), keys, len(counts), counts)
 
 

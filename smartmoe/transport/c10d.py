@@ -1,12 +1,13 @@
 """The transport made of asynchronous `torch.distributed` calls."""
 
+import threading
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from functools import partial
 from itertools import count
+from queue import SimpleQueue
 from typing import Any
 
 import torch
@@ -19,6 +20,8 @@ from smartmoe.transport.interface import Transfer, Transport, TransportError
 FIRST_TAG, TAGS = 0x5E000000, 1 << 24  # far from the tags of the program's own messages
 CHANNELS, CHANNEL_TAGS = 1 << 17, 1 << 11  # for isolated transfers; a pass of 256 chunks and two hops has 1,025
 FOREVER = timedelta(days=3650)
+
+Job = tuple[list[Callable[[], None]], SimpleQueue[Exception | None]]  # what to post, and where to report
 
 
 def attempt(what: str, call: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
@@ -36,17 +39,29 @@ class PostingThread:
     """
 
     def __init__(self) -> None:
-        self.thread = ThreadPoolExecutor(1, "smartmoe-gloo")
         self.pending: list[Callable[[], None]] = []
+        self.jobs: SimpleQueue[Job | None] = SimpleQueue()  # an executor's futures would cost a decoding step 2%
+        threading.Thread(target=post_all, args=(self.jobs,), name="smartmoe-gloo", daemon=True).start()
+        weakref.finalize(self, self.jobs.put, None).atexit = False
 
     def flush(self) -> None:
         if self.pending:
-            self.thread.submit(self._post_all).result()
+            posts, self.pending, outcome = self.pending, [], SimpleQueue[Exception | None]()
+            self.jobs.put((posts, outcome))
+            if error := outcome.get():
+                raise error
 
-    def _post_all(self) -> None:
-        pending, self.pending = self.pending, []
-        for post in pending:
-            post()
+
+def post_all(jobs: SimpleQueue[Job | None]) -> None:
+    while job := jobs.get():
+        posts, outcome = job
+        try:
+            while posts:  # they hold buffers and the group, so none may outlast its job
+                posts.pop(0)()
+            outcome.put(None)
+        except Exception as error:
+            posts.clear()
+            outcome.put(error)
 
 
 class PointToPoint(Transfer):
