@@ -36,6 +36,7 @@ def struck(fault, phase):
     dist.barrier()
     layer = case.check(RoutedExperts(case.module(2 * dist.get_rank(), 2), group, chunks=2, shadow=False))
     pending = [FAULTS[fault]]
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a job started in the background ignores it
 
     def strike(*_):
         if pending:

@@ -1,6 +1,7 @@
 """Moving experts changes where the work is done, and nothing else."""
 
 import copy
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -12,8 +13,12 @@ from torch import nn
 from torch.nn.utils import prune
 
 import smartmoe
+from smartmoe.dispatch import measure
 from smartmoe.planner.arrange import proposals
+from smartmoe.planner.costs import Speed
 from smartmoe.planner.placement import Placement
+from smartmoe.transport.group import ExpertGroup
+from smartmoe.transport.link import Link
 from smartmoe.transport.nodes import Nodes
 
 
@@ -89,8 +94,10 @@ def sharded(layer):
     return fully_shard(smartmoe.shard_experts(layer))
 
 
+@mock.patch.object(measure, "measure_speed", lambda *_: Speed(1e-5, 1e-3))  # with noisy speeds no move may seem to pay
 def replicas_move_alike(wrap, kind):
     group, _ = dist.new_subgroups(2)
+    ExpertGroup.of(group, torch.device("cpu")).link = Link(1e-5, 1e9, 1e9)
     case = Case((80,) * 4, 4, kind=kind, among=(0, 1) * 6 + (2, 3))
     results = []
     for steps in 0, 10**9:

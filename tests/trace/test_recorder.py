@@ -85,6 +85,7 @@ def two_schedules(folder):
         unrecorded = layer(x, ids, scores)
         with smartmoe.record(folder / name):
             for _ in range(2):
+                time.sleep(NAP / 2 * dist.get_rank())  # or the transfers are so short that a few small operators count
                 output = layer(x, ids, scores)
                 output.sum().backward()
         assert torch.equal(output, unrecorded)
