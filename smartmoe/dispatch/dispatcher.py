@@ -44,11 +44,6 @@ class Permutation:
         else:
             yield from enumerate(wire.pack(*parts, slots=self.slots).split(self.sizes))
 
-    def pass_on(self, packed: Tensor) -> Tensor:
-        rows = packed.new_empty(len(self.slots), packed.shape[1])
-        ops.permute(packed, self.slots, rows, None, None)
-        return rows
-
     def unpermute(
         self, wire: Format, buffer: Tensor, combines: Sequence[Transfer], onto: Sequence[Tensor] | None
     ) -> Sequence[Tensor]:
@@ -168,7 +163,8 @@ class Exchange:
 
     def _dispatch_inside_node(self, chunk: int) -> None:
         packed = self.dispatches.pop((chunk, 0)).wait()
-        self.dispatches[chunk, 1].start(self.dispatcher.inside_node(chunk, self.out, packed).pass_on(packed))
+        permutation = self.dispatcher.inside_node(chunk, self.out, packed)
+        self.dispatches[chunk, 1].start(ops.permuted(packed, permutation.slots))
         self._start_dispatches(1)
 
     def _combine_between_nodes(self, chunk: int) -> None:

@@ -50,7 +50,7 @@ class GpuMLP(Stacked):
         w1, w2, b1, b2 = self.named(weights)
         if is_empty(slots):
             return empty_sums(len(x), w2.shape[1], x) if onto is None else onto, Tape(slots)
-        pre = ops.grouped_gemm(permuted(x, slots), w1.mT, slots)
+        pre = ops.grouped_gemm(ops.permuted(x, slots), w1.mT, slots)
         outputs = ops.grouped_gemm(ops.activate(pre, b1, slots, self.activation), w2.mT, slots)
         sums = x.new_empty(x.shape[0], w2.shape[1]) if onto is None else onto
         ops.unpermute(outputs, slots, onto, sums, b2)
@@ -80,8 +80,7 @@ class GpuMLP(Stacked):
         if is_empty(slots):
             return onto or (empty_sums(len(grad), w1.shape[2], grad), empty_sums(len(grad), slots.top_k, grad))
         operands, shifts = tape.notes
-        rows = grad.new_empty(len(slots), grad.shape[1])
-        ops.permute(grad, slots, rows, operands.grad, shifts)
+        rows = ops.permuted(grad, slots, operands.grad, shifts)
         pre_grad, score_grad = ops.activate_backward(
             *(ops.grouped_gemm(rows, w2, slots), tape.tensors.pop(), b1, slots, self.activation),
             *(operands.hidden, operands.pre_grad, shifts, operands.scale),
@@ -133,17 +132,10 @@ def is_empty(slots: Slots) -> bool:
     return not (len(slots) and slots.num_experts)
 
 
-def permuted(x: Tensor, slots: Slots) -> Tensor:
-    rows = x.new_empty(len(slots), x.shape[1])
-    ops.permute(x, slots, rows, None, None)
-    return rows
-
-
 def merge(batches: Sequence[Slots]) -> tuple[Slots, Sequence[Tensor | None]]:
     """The slots of all batches, by expert and then by batch, and each batch's shifts. It takes one copy."""
-    counts = np.array(
-        [[*slots.counts, len(slots) - sum(slots.counts)] for slots in batches]
-    )  # the last are no expert's
+    # The last column counts the slots of no expert.
+    counts = np.array([[*slots.counts, len(slots) - sum(slots.counts)] for slots in batches])
     totals = counts.sum(0)
     shifts = totals.cumsum() - totals + counts.cumsum(0) - counts.cumsum(1)
     table = torch.from_numpy(np.vstack([totals.cumsum(), shifts]).astype(np.int32))

@@ -91,6 +91,13 @@ def permute(
         merged[slots.shifted(shifts)] = rows
 
 
+def permuted(x: Tensor, slots: Slots, merged: Tensor | None = None, shifts: Tensor | None = None) -> Tensor:
+    """`permute` into a new tensor."""
+    rows = x.new_empty(len(slots), x.shape[1])
+    permute(x, slots, rows, merged, shifts)
+    return rows
+
+
 @accelerated("rows")
 def unpermute(
     values: Tensor,
