@@ -7,8 +7,10 @@ router.py           the arithmetic of `TopKGate`
 selection_bias.py   moves its selection bias after an optimizer's step
 utils.py            counts slots and limits them to a capacity
 context.py          tells a gate about padding and the other ranks
+loss.py             the loss of one call, and when it lapses
 losses.py           keeps a gate's losses until the program collects them
 attached.py         lets a loss join the backward pass without being collected
+deferred.py         gets a gradient to a loss inside a reentrant checkpoint or compiled code
 recompute.py        keeps a gate right under activation checkpointing
 """
 

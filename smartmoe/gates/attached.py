@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from smartmoe.dispatch.inner_graph import at_end_of_backward
-from smartmoe.gates.losses import Loss, total
+from smartmoe.gates.deferred import Join
+from smartmoe.gates.loss import Loss, total
 
 Weight = float | Tensor | Callable[[], float | Tensor]
 
@@ -64,19 +65,6 @@ class Attachment:
             for hook in ON_FIRST_USE:
                 hook()
         _SCALED_BY[gate] = id(self.scaler)
-
-
-class Join(torch.autograd.Function):
-    """Pass the scores through, and in backward give the loss its gradient."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, loss: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
-        ctx.gradient = gradient
-        return scores.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:  # type: ignore[override]
-        return grad, ctx.gradient(), None
 
 
 def refuse_other_scalers(original: Callable[..., Any], scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from smartmoe.dispatch.custom_ops import OpaqueModule, like
 from smartmoe.gates.attached import Attachment
-from smartmoe.gates.losses import BackwardHook, Loss, Losses, total
+from smartmoe.gates.loss import BackwardHook, Loss, total
+from smartmoe.gates.losses import Losses
 from smartmoe.gates.recompute import awaits_backward
 
 
@@ -85,7 +86,7 @@ class BaseGate(OpaqueModule):
     @property
     def has_eager_loss(self) -> bool:
         """Whether a loss is waiting whose graph was built outside compiled code."""
-        return any(loss.debt is None and not loss.backward_ran for loss in self._losses.with_graph)
+        return any(loss.deferred is None and not loss.backward_ran for loss in self._losses.with_graph)
 
     def loss_as_operator(self, clear: bool, dtype: torch.dtype, device: torch.device) -> Tensor:
         """`get_loss` as a scalar, which is 0 if there is no loss."""

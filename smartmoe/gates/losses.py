@@ -1,135 +1,29 @@
 """Where a gate's losses wait until the program collects their sum.
 
-A loss that nobody collects lapses when a new call comes after its backward, or after an optimizer's step. Calls without
-gradients, such as a reference model's, are summed apart, and count only while no other loss is waiting.
+| A call that           | leaves its loss in | where the program finds it                   |
+|-----------------------|--------------------|----------------------------------------------|
+| is still running      | `running`          | inside the gate's `forward`                  |
+| is a recomputation    | `recomputed`       | inside the same checkpointed function        |
+| awaits a backward     | `with_graph`       | anywhere else                                |
+| has its loss attached | `attached`         | if there is none in `with_graph`             |
+| has no gradients      | `without_graph`    | if there is none in `with_graph` or attached |
 
-A loss is *abandoned* once the program has dropped its call's output. It has a *debt* if its call ran inside a reentrant
-checkpoint or a compiled graph, which `recompute.py` explains.
+So neither a recomputation nor a reference model's call disturbs the losses of a training step.
 """
 
 import threading
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, reduce
-from typing import Any
+from functools import partial
 
-import torch
 from torch import Tensor
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
 from smartmoe.dispatch.inner_graph import RUNNING
-from smartmoe.gates.recompute import CALLS_IN_FLIGHT, Debt, Debts, awaits_backward, recomputation
+from smartmoe.gates.deferred import CheckpointedCalls, DeferredGradient, Join
+from smartmoe.gates.loss import Loss, evict, optimizer_steps, total
+from smartmoe.gates.recompute import CALLS_IN_FLIGHT, awaits_backward, recomputation
 from smartmoe.trace.unobserved import unobserved
 
 MOST_ABANDONED = 8  # losses of calls whose output was dropped before any backward. Each keeps a forward's activations
-ON_FIRST_USE: list[Callable[[Callable[..., None]], object]] = []  # each is given the hook to run after optimizer steps
-
-
-@dataclass
-class Steps:
-    taken: int = 0
-
-    @torch._disable_dynamo
-    def count(self, *_: object) -> None:
-        self.taken += 1
-        # Those that had no backward keep their graphs, and through them perhaps a model that was dropped.
-        evict([loss for loss in WATCHED if loss.is_abandoned and not loss.backward_ran])
-
-
-@cache
-def optimizer_steps() -> Steps:
-    steps = Steps()
-    for register in ON_FIRST_USE:
-        register(steps.count)
-    return steps
-
-
-@dataclass(eq=False)
-class Loss:
-    """That of one call."""
-
-    value: Any  # None once it has lapsed
-    finish: Callable[[Tensor], Tensor] | None = None  # makes the loss from the value, when the program asks for it
-    step: int = 0
-    backward_ran: bool = False
-    debt: Debt | None = None
-    hook: "weakref.ref[BackwardHook] | None" = None  # lives as long as the graph of the call's output
-
-    def finished(self) -> Any:
-        return self.finish(self.value) if self.finish else self.value
-
-    @property
-    def has_graph(self) -> bool:
-        return isinstance(self.value, Tensor) and self.value.requires_grad
-
-    @property
-    def is_stale(self) -> bool:
-        return self.value is None or (self.debt or self).backward_ran or self.step != optimizer_steps().taken
-
-    @property
-    def is_abandoned(self) -> bool:
-        return self.debt is None and (self.hook is None or self.hook() is None)
-
-
-class BackwardHook:
-    def __init__(self, loss: Loss) -> None:
-        self.loss = weakref.ref(loss)  # the collector cannot see a cycle through autograd's graph
-
-    def __call__(self, _: Tensor) -> None:
-        if loss := self.loss():
-            loss.backward_ran = True
-            # The rest of the graph is of no use now. Through a checkpoint or FSDP2 it would keep the model alive.
-            if loss.has_graph and loss.value.grad_fn and not torch._C._autograd._get_current_graph_task_keep_graph():
-                loss.value = loss.value.detach().requires_grad_()
-                loss.value.register_hook(_refuse_late_backward)
-
-
-def _refuse_late_backward(_: Tensor) -> None:
-    raise RuntimeError(
-        "a gate's loss got a gradient after the backward of its call had freed the graph: "
-        "add it to the model's loss before backward, or pass retain_graph=True"
-    )
-
-
-WATCHED: "weakref.WeakSet[Loss]" = weakref.WeakSet()
-
-
-def evict(losses: list[Loss]) -> None:
-    """Drop abandoned losses, and those of the gates in front of them, whose outputs only their graphs kept alive."""
-    in_use = [loss for loss in WATCHED if not loss.is_abandoned] if losses else []
-    while losses:
-        for loss in losses:
-            loss.value = None
-        losses = [loss for loss in in_use if loss.is_abandoned and loss.value is not None]
-
-
-def add_losses(first: Any, second: Any) -> Any:
-    """A gate of the user's may give a loss for each token, or a plain number."""
-    if isinstance(first, Tensor) and isinstance(second, Tensor):
-        first = first.to(second.device)
-        return first + second if first.shape == second.shape else first.sum() + second.sum()
-    addable = isinstance(first, Tensor | float | int) and isinstance(second, Tensor | float | int)
-    return first + second if addable else second
-
-
-def total(losses: list[Loss]) -> Any:
-    return reduce(add_losses, [loss.finished() for loss in losses])
-
-
-class Pay(torch.autograd.Function):
-    """Pass the scores through, and in backward give the recomputed loss what its stand-in received."""
-
-    @staticmethod
-    def forward(ctx: Any, scores: Tensor, loss: Tensor, debt: Debt, recomputed: list[Loss]) -> Tensor:
-        ctx.debt, ctx.recomputed = debt, recomputed
-        return scores.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        owed, ctx.debt.gradient = ctx.debt.gradient, None
-        ctx.recomputed.clear()  # their graphs hold the block's input
-        return grad, owed, None, None
 
 
 class RunningCall(threading.local):
@@ -137,10 +31,10 @@ class RunningCall(threading.local):
 
 
 class Losses:
-    """Those of one gate. A running call sees only its own loss, and a recomputation leaves the program's alone."""
+    """Those of one gate."""
 
     def __init__(self) -> None:
-        self.running, self.debts = RunningCall(), Debts()
+        self.running, self.checkpointed = RunningCall(), CheckpointedCalls()
         self.with_graph: list[Loss] = []
         self.without_graph: list[Loss] = []  # the sum of the earlier ones, and the latest
         self.attached: list[Loss] = []  # values only, for the program to log
@@ -205,45 +99,54 @@ class Losses:
 
     def _keep(self, loss: Loss, scores: Tensor | None) -> Tensor | None:
         loss.step = optimizer_steps().taken
-        is_float = isinstance(loss.value, Tensor) and loss.value.is_floating_point()
-        trains = is_float and awaits_backward()
-        debt = self.debts.claim() if trains else None
+        trains = isinstance(loss.value, Tensor) and loss.value.is_floating_point() and awaits_backward()
+        deferred = self.checkpointed.being_recomputed() if trains else None
         if trains and in_reentrant_forward():
-            loss.debt = debt or Debt()
-            loss.value = loss.debt.stand_in(loss.value)
-            self.debts.add(loss.debt)
+            deferred = deferred or DeferredGradient()
+            loss.defer(deferred)
+            self.checkpointed.add(deferred)
         if recomputing():
-            return self._keep_recomputed(loss, debt, scores)
-        if not (trains and loss.has_graph):
-            with unobserved():  # a recomputation does not repeat it
-                earlier = [Loss(total(self.without_graph), step=loss.step)] if self.without_graph else []
-            self.without_graph = [*earlier, loss]
-            return scores
-        if RUNNING.graph and not loss.debt:  # in compiled code, whose backward is the only way to the gate
-            loss.debt = Debt()
-            RUNNING.graph.side_outputs.append((loss.value, loss.debt.pay))
-            loss.value = loss.debt.stand_in(loss.value)
-        self.with_graph.append(loss)
-        self.without_graph = []
-        if scores is not None and scores.requires_grad and not loss.debt:
-            scores = scores.view_as(scores)  # a node that the loss's own graph does not hold
-            scores.register_hook(hook := BackwardHook(loss))
-            loss.hook = weakref.ref(hook)
-            WATCHED.add(loss)
+            return self._keep_recomputed(loss, deferred, scores)
+        if trains and loss.has_graph:
+            return self._keep_with_graph(loss, scores)
+        self._keep_without_graph(loss)
         return scores
 
-    def _keep_recomputed(self, loss: Loss, debt: Debt | None, scores: Tensor | None) -> Tensor | None:
+    def _keep_with_graph(self, loss: Loss, scores: Tensor | None) -> Tensor | None:
+        self.with_graph.append(loss)
+        self.without_graph = []
+        if loss.deferred:
+            return scores
+        if RUNNING.graph:  # in compiled code, whose backward is the only way to the gate
+            deferred = DeferredGradient()
+            RUNNING.graph.side_outputs.append((loss.value, deferred.take))
+            loss.defer(deferred)
+            return scores
+        return loss.watch(scores) if scores is not None and scores.requires_grad else scores
+
+    def _keep_without_graph(self, loss: Loss) -> None:
+        with unobserved():  # a recomputation does not repeat it
+            earlier = [Loss(total(self.without_graph), step=loss.step)] if self.without_graph else []
+        self.without_graph = [*earlier, loss]
+
+    def _keep_recomputed(self, loss: Loss, deferred: DeferredGradient | None, scores: Tensor | None) -> Tensor | None:
         if self.recomputed_in != (now := recomputation()):
             self.recomputed, self.recomputed_in = [], now
         self.recomputed.append(loss)
-        if loss.debt:  # a nested checkpoint, which will run once more
+        if loss.deferred:  # a nested checkpoint, which will run once more
             return scores
-        if debt and loss.has_graph:  # the scores' backward is sure to run
-            return None if scores is None else Pay.apply(scores, loss.value, debt, self.recomputed)
-        if debt:
-            debt.gradient = None
+        if deferred and loss.has_graph:  # the scores' backward is sure to run
+            gradient = partial(_take_gradient, deferred, self.recomputed)
+            return None if scores is None else Join.apply(scores, loss.value, gradient)
+        if deferred:
+            deferred.gradient = None
         elif loss.has_graph:  # a non-reentrant recomputation's graph is never walked, and would keep activations alive
             loss.value = loss.value.detach().requires_grad_()
             if scores is not None and scores.requires_grad:  # selective checkpointing expects the first run's operators
                 return scores.view_as(scores)
         return scores
+
+
+def _take_gradient(deferred: DeferredGradient, recomputed: list[Loss]) -> Tensor | None:
+    recomputed.clear()  # their graphs hold the block's input
+    return deferred.take()

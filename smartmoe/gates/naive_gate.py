@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from smartmoe.gates.base_gate import BaseGate
-from smartmoe.gates.losses import Loss
+from smartmoe.gates.loss import Loss
 from smartmoe.gates.utils import check_top_k
 
 

@@ -1,10 +1,7 @@
 """Keep a gate right under activation checkpointing, which runs it a second time during backward.
 
-A reentrant checkpoint builds no graph on its first run. The program then gets a stand-in for the loss, and the
-gradient that reaches the stand-in is handed on to the real loss when the block is recomputed. Either kind of checkpoint
-may recompute a call long after the program has moved on to other padding.
-
-Autograd numbers its nodes as it makes them. So the node that sets off a recomputation tells which call is repeated.
+That may be long after the program has moved on to other calls and other padding. Autograd numbers its nodes as it makes
+them, so the node that sets off a recomputation tells which call is repeated.
 """
 
 import threading
@@ -14,10 +11,9 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
-from smartmoe.dispatch.inner_graph import at_end_of_backward, enclosing_nodes
+from smartmoe.dispatch.inner_graph import enclosing_nodes
 
 CALLS_IN_FLIGHT = 1024  # calls of one gate that may await their backward
 
@@ -35,68 +31,6 @@ def awaits_backward() -> bool:
     # Under no_grad the checkpoint runs just the same. Only its node knows, by having no inputs.
     nodes = list(enclosing_nodes())
     return not nodes or any(node.next_functions for node in nodes)
-
-
-class Debt:
-    """The gradient owed to the loss of one call inside a reentrant checkpoint or a compiled graph."""
-
-    def __init__(self) -> None:
-        self.gradient: Tensor | None = None
-        self.backward_ran = False
-
-    def stand_in(self, loss: Tensor) -> Tensor:
-        leaf = loss.detach().requires_grad_()
-        leaf.register_hook(self._record)
-        return leaf
-
-    def _record(self, gradient: Tensor | None) -> None:
-        if gradient is not None:
-            self.gradient = gradient
-            at_end_of_backward(self._check_paid)
-
-    def pay(self) -> Tensor | None:
-        """Hand the gradient over, in the backward of the call."""
-        gradient, self.gradient, self.backward_ran = self.gradient, None, True
-        return gradient
-
-    def _check_paid(self) -> None:
-        if self.gradient is not None:
-            self.gradient = None
-            raise RuntimeError(
-                "a gate's loss from a reentrant checkpoint or from compiled code got a gradient, but the block's "
-                "output did not: add the loss to the model's loss and call backward once. Uncompiled code may also "
-                "checkpoint with use_reentrant=False"
-            )
-
-
-@dataclass
-class Call:
-    """One call inside a reentrant checkpoint. Nested checkpoints make several for one debt."""
-
-    debt: Debt
-    position: int = field(default_factory=torch.autograd._get_sequence_nr)
-    recomputed_in: object = None
-
-
-class Debts:
-    """Those of one gate."""
-
-    def __init__(self) -> None:
-        self.calls: deque[Call] = deque(maxlen=CALLS_IN_FLIGHT)
-
-    def add(self, debt: Debt) -> None:
-        self.calls.append(Call(debt))
-
-    def claim(self) -> Debt | None:
-        """The debt of the call being recomputed: the first since the checkpoint's node that this run has not met."""
-        if not (now := recomputation()):
-            return None
-        run = now[0], torch.is_grad_enabled()
-        for call in self.calls:
-            if call.position > now[1] and call.recomputed_in != run:
-                call.recomputed_in, call.debt.backward_ran = run, True
-                return call.debt
-        return None
 
 
 @dataclass(eq=False)

@@ -13,7 +13,7 @@ from smartmoe.dispatch.history import recomputing
 from smartmoe.experts.routing import Rule
 from smartmoe.gates.base_gate import BaseGate
 from smartmoe.gates.context import padding_of
-from smartmoe.gates.losses import Loss
+from smartmoe.gates.loss import Loss
 from smartmoe.gates.recompute import awaits_backward
 from smartmoe.gates.router import precise_logits, route
 from smartmoe.gates.selection_bias import PendingLoad, summed_over

@@ -18,7 +18,7 @@ from transformers.utils import ModelOutput
 
 from smartmoe.dispatch.custom_ops import MODULES, OpaqueModule, like
 from smartmoe.gates.attached import give_gradient
-from smartmoe.gates.losses import Loss
+from smartmoe.gates.loss import Loss
 from smartmoe.gates.top_k_gate import BatchGate, TopKGate
 from smartmoe.parallel.groups import DATA_PARALLEL
 from smartmoe.routed import RoutedExperts

@@ -16,7 +16,7 @@ from smartmoe.dispatch.custom_ops import like
 from smartmoe.dispatch.history import recomputing
 from smartmoe.gates.base_gate import BaseGate
 from smartmoe.gates.context import padding_of
-from smartmoe.gates.losses import WATCHED, Loss, evict
+from smartmoe.gates.loss import WATCHED, Loss, evict
 from smartmoe.gates.top_k_gate import BatchGate, BatchLoss
 from smartmoe.gates.utils import count, precise, without
 from smartmoe.groups import GroupRef

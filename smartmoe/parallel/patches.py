@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from smartmoe.gates import attached, losses, selection_bias
+from smartmoe.gates import attached, loss, selection_bias
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel import clipping, ddp, experts, fsdp, pipeline, reducer, scaling, sharing, tensor_parallel
 from smartmoe.parallel.state import by_name, dtensors, share
@@ -216,7 +216,7 @@ def attach() -> None:
     HOOKS.loading += [model_state.before_loading, sharing.note_loading]
     selection_bias.ON_FIRST_USE.append(_watch_steps)
     attached.ON_FIRST_USE.append(partial(install, OTHER_SCALERS))
-    losses.ON_FIRST_USE.append(register_optimizer_step_post_hook)  # a loss from before a step is of the old weights
+    loss.ON_FIRST_USE.append(register_optimizer_step_post_hook)  # a loss from before a step is of the old weights
     model_state.ON_FSDP += [partial(install, BROADCAST_STATE), partial(install, LOAD_IN_PLACE)]
     model_state.ON_MODULE_EXPERTS += [partial(install, patch) for patch in STATES_BY_NAME]
     # DDP's constructor would overwrite every rank's experts with rank 0's. It may run before any layer is spread.
