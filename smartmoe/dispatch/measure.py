@@ -12,13 +12,14 @@ from smartmoe.dispatch.call import Call, Notes
 from smartmoe.experts.interface import Experts, Weights
 from smartmoe.experts.reserved_sms import all_sms, exchange_sms
 from smartmoe.experts.slots import Slots, wide
-from smartmoe.planner.costs import FEW_ROWS, Costs, Speed
+from smartmoe.planner.costs import Costs, Speed
 from smartmoe.planner.overheads import BATCH_LAUNCHES, Overheads, gpu_overheads
 from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.link import Link, fastest
 
 REPEATS = 3
+FEW_ROWS = 32
 SHORTEST = 1e-6  # seconds, in place of a difference of two times that noise has made smaller
 
 Step = Callable[[], None]

@@ -11,7 +11,6 @@ from smartmoe.planner.overheads import BATCH_LAUNCHES, Overheads
 from smartmoe.transport.link import Link
 
 MOST_RESERVED = 0.25  # of a GPU, for the transfers
-FEW_ROWS = 32
 JITTER = 0.25  # of a chunk's time is added on the wire, since ranks and links never quite keep time
 SORT_LAUNCHES, SEND_LAUNCHES = 1, 2  # to sort a call's rows by rank, and to gather and send one chunk of them
 
@@ -20,7 +19,7 @@ SORT_LAUNCHES, SEND_LAUNCHES = 1, 2  # to sort a call's rows by rank, and to gat
 class Speed:
     """An expert's forward takes `per_visit`, to read its weights, in each batch that it has rows in, and `per_slot`.
 
-    Libraries multiply fewer than `FEW_ROWS` in another way, which takes `single` for one row.
+    Libraries multiply one row without repacking the weights, which takes `single` in all. `rows` may be a mean.
     """
 
     per_visit: float
@@ -29,9 +28,9 @@ class Speed:
     backward: float = 2  # its time over the forward's; half of it is the weight gradients
 
     def visit(self, rows: float) -> float:
-        if self.single is None or rows >= FEW_ROWS:
+        if self.single is None or rows >= 2:
             return self.per_visit + rows * self.per_slot
-        return self.single + (self.visit(FEW_ROWS) - self.single) * max(0, rows - 1) / (FEW_ROWS - 1)
+        return self.single + (self.visit(2) - self.single) * max(0, rows - 1)
 
 
 @dataclass(frozen=True)
@@ -106,10 +105,12 @@ def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) ->
     batch = costs.overlapped_batch(demand.remote / chunks, demand.experts, demand.lanes)
     own = costs.overlapped_batch(demand.own, demand.experts, demand.lanes)
     shadows = costs.overlapped_batch(demand.shadowed, demand.borrowed, demand.lanes)
-    lead = min(own, lead_time(costs, demand, chunks))
+    needed = lead_time(costs, demand, chunks)
+    has_tail = worth_a_batch(costs, own - needed)  # or else all own tokens come first, and hide no combine
+    lead = needed if has_tail else own
     # Lending an expert copies its weights about as often as three visits read them.
     copies = demand.borrowed and overheads.per_batch + 3 * demand.borrowed * costs.speed.per_visit
-    host = pipelined_host_time(overheads, demand, chunks, own_batches=1 + worth_a_batch(costs, own - lead))
+    host = pipelined_host_time(overheads, demand, chunks, own_batches=1 + has_tail)
 
     def one_pass(before: float, between: float, lead: float, batch: float, rest: float) -> float:
         """The device computes `lead`, a `batch` for each chunk, and the `rest`.
