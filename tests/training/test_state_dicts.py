@@ -258,6 +258,7 @@ def test_a_rank_without_module_experts_cannot_store_an_optimizer_state_that_lack
 def without_gloo():
     def one_rank_fails(*args):
         gloo = real(*args)
+        dist.barrier()  # or rank 1 might hang up while rank 0 is still connecting
         if dist.get_rank():
             raise RuntimeError("no such interface")
         return gloo

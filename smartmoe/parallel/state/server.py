@@ -51,9 +51,9 @@ def connect(group: dist.ProcessGroup) -> Any:
     if not (problems := [text for key in keys if (text := json.loads(store.get(key)))]):
         return gloo
     warnings.warn(
-        f"gloo does not connect the ranks ({problems[0]}), so they cannot read each other's experts. Each rank's "
-        "state_dict() holds only its own, and all ranks have to call save_pretrained. Set GLOO_SOCKET_IFNAME to a "
-        "network interface that joins the hosts.",
+        f"gloo does not connect the ranks ({'; '.join(list(dict.fromkeys(problems))[:3])}), so they cannot read "
+        "each other's experts. Each rank's state_dict() holds only its own, and all ranks have to call "
+        "save_pretrained. Set GLOO_SOCKET_IFNAME to a network interface that joins the hosts.",
         stacklevel=1,
     )
     return None
