@@ -15,6 +15,7 @@ from smartmoe.layers.serving import serving
 from smartmoe.parallel import patches
 from smartmoe.parallel.clipping import clip_grad_norm_
 from smartmoe.parallel.fsdp import shard_experts
+from smartmoe.parallel.interleave import interleave
 from smartmoe.parallel.rebalancing import rebalance
 from smartmoe.parallel.scaling import GradScaler
 from smartmoe.parallel.state.share import local_state_dicts
@@ -50,6 +51,7 @@ __all__ = [
     "clip_grad_norm_",
     "follow_attention_mask",
     "gates",
+    "interleave",
     "load_statistics",
     "local_state_dicts",
     "rebalance",

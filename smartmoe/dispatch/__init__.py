@@ -12,6 +12,9 @@ What those work from
     settings.py      the layer's settings
     measure.py       times the link and the experts, for the planner
     history.py       what the layer remembers of its routing
+Under `interleave`
+    turns.py         the order in which micro-batches take turns
+    threads.py       the threads in which they run
 Under `torch.compile`
     custom_ops.py    shows a layer to the compiler as one operator
     inner_graph.py   the autograd graph inside that operator

@@ -18,6 +18,7 @@ from smartmoe.experts.keys import key_table
 from smartmoe.experts.slots import Slots, empty_sums
 from smartmoe.planner.placement import Placement
 from smartmoe.trace.ranges import span
+from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import Handshake, Subject, told_to_all
 from smartmoe.transport.wire import Format, wire_format
@@ -104,6 +105,16 @@ class Call:
         """The `token_bound`, which holds only for calls without gradients."""
         bound = self.settings.token_bound
         return bound if bound and self.gradients < Gradients.NEEDED else None
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether other micro-batches run while its rows travel. Under `max_rows` theirs would count as well."""
+        return THIS_THREAD.caller.takes_turns and self.settings.overlap and not self.settings.max_rows
+
+    def hand_over(self) -> None:
+        """Every pass calls this twice, whatever its plan: when its rows have left, and when their replies have."""
+        if self.takes_turns and self.ep_group:
+            self.ep_group.hand_over()
 
     @property
     def output_dtype(self) -> torch.dtype:

@@ -30,7 +30,9 @@ class Decode:
             rows = rows if len(rows) == bound else F.pad(rows, (0, 0, 0, bound - len(rows)))
         with span("count exchange"):
             state, blind = State.BOUNDED if bound else State.CALLING, bool(bound and call.output)
-            return self.ep_group.handshake(call.name, call.subject(), notes, rows.flatten(), state, blind)
+            return self.ep_group.handshake(
+                call.name, call.subject(), notes, rows.flatten(), state, blind, hand_over=call.takes_turns
+            )
 
     def finish(self, handshake: Handshake, tokens: int) -> Tensor:
         """`tokens` is the most that any rank has. Padding has key 0, and so goes to no expert."""
@@ -61,7 +63,9 @@ class Decode:
             else:
                 sums = call.no_output(len(rows))
             combine.start(back.pack(sums))
+            call.hand_over()
             call.meanwhile.run()
+            call.hand_over()
             partial = back.unpack(combine.wait())[0].unflatten(0, (ep_group.size, each[0]))
         # torch sums 16-bit values in float32. Without a dtype, CUDA's autocast would also return float32.
         return partial[:, : len(call.x)].sum(0, dtype=partial.dtype)

@@ -5,7 +5,8 @@
 
 The rank's own tokens need no wire. The first of them, the *lead*, fill the wait for the first chunk. The others, the
 *tail*, fill the wait for the last combine, as do the shadows, the shared experts and the weights' gradients. Every wait
-for rows or weights is a `Transfer.wait`, in `dispatcher.py` or `shadows.py`.
+for rows or weights is a `Transfer.wait`, in `dispatcher.py` or `shadows.py`. Under `interleave`, `hand_over` comes
+ahead of them, and other micro-batches fill the waits too.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from smartmoe.dispatch import turns
 from smartmoe.dispatch.call import Call
 from smartmoe.dispatch.dispatcher import Dispatcher, Exchange
 from smartmoe.dispatch.shadows import Shadows
@@ -84,6 +86,7 @@ def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights,
         own = own_batches(call, plan, scores)
         sums = [call.no_output(len(x))] if own else []
         compute_own(LEAD, weights)
+        call.hand_over()
         exchange.serve(compute_chunk)
         if call.settings.overlap:
             with on_callers_stream():
@@ -92,6 +95,7 @@ def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights,
         if shadows:
             saved.borrowed += shadows.borrow()
             compute_own(SHADOWS, saved.borrowed)
+        call.hand_over()
         return exchange.collect(sums)[0].to(call.output_dtype), saved
 
 
@@ -144,14 +148,19 @@ def backward(saved: Saved, grad: Tensor, weights: Weights, wanted: Sequence[bool
             shadows.repay(weight_grads(*loan), saved.borrowed)
         prepare(weights, held, wanted)
         compute_own(LEAD, weights)
+        call.hand_over()
         exchange.serve(compute_chunk)
-        if plan.merged:  # the link is fast, so its buffers are freed before the weights' gradients are allocated
+        if micro_batch := turns.current():
+            micro_batch.in_forward = False
+        # On a fast link the buffers are freed before the weights' gradients are allocated.
+        if collected := plan.merged and not call.takes_turns:
             sums = exchange.collect(sums)
         compute_own(TAIL, weights)
         grads = weight_grads(weights, held, wanted)
+        call.hand_over()
         if shadows:
             shadows.collect(grads)
-        x_grad, score_grad = sums if plan.merged else exchange.collect(sums)
+        x_grad, score_grad = sums if collected else exchange.collect(sums)
         return x_grad.to(call.x.dtype), score_grad, grads
 
 
@@ -161,7 +170,7 @@ def exchanging(call: Call, plan: Plan, backward_of: int = 0) -> Iterator[None]:
     ep_group = call.ep_group
     assert ep_group is not None
     if backward_of:
-        in_step = ep_group.backward_of(call.name, backward_of)
+        in_step = ep_group.backward_of(call.name, backward_of, call.takes_turns)
     else:
         in_step = ep_group.abort_on_error(f"{call.name}, forward")
     reserved = nullcontext() if plan.merged else sms_reserved_for_exchange(ep_group.device, len(plan.next_ranks))

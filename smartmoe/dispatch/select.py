@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from smartmoe.dispatch.call import Call, Gradients, Meanwhile, Notes, Payload
 from smartmoe.dispatch.decode import Decode
+from smartmoe.dispatch.history import recomputing
 from smartmoe.dispatch.measure import agreed_costs
 from smartmoe.dispatch.pipeline import run_plan
 from smartmoe.dispatch.same_tokens import run_on_same_tokens
@@ -65,13 +66,13 @@ def run_across_ranks(call: Call, ep_group: ExpertGroup) -> Tensor:
     if decode and call.bound and (rounds := rounds_for(call, call.bound, call.keys.shape[1] * ep_group.size)) > 1:
         smaller = replace(call, settings=replace(call.settings, token_bound=-(-call.bound // rounds)))
         return run_in_rounds(smaller, rounds, False, partial(run_across_ranks, ep_group=ep_group))
-    handshake = decode.handshake() if decode else exchange_counts(call, ep_group)
+    handshake = decode.handshake() if decode else exchange_counts(call, ep_group, call.takes_turns)
     notes = call.hear(handshake)
     payloads = {each.payload for each in notes.values()}
     if payloads == {Payload.ROWS}:
         return (decode or Decode(call, ep_group)).finish(handshake, max(each.tokens for each in notes.values()))
     if Payload.ROWS in payloads:
-        handshake = exchange_counts(call, ep_group)
+        handshake = exchange_counts(call, ep_group, hand_over=False)
         notes = call.hear(handshake)
     return run_counted(call, ep_group, handshake, notes)
 
@@ -84,7 +85,7 @@ def wants_to_decode(call: Call, ep_group: ExpertGroup) -> bool:
     return bool(call.bound or (costs and decoding.suits(costs, ep_group.size, *call.keys.shape)))
 
 
-def exchange_counts(call: Call, ep_group: ExpertGroup) -> Handshake:
+def exchange_counts(call: Call, ep_group: ExpertGroup, hand_over: bool) -> Handshake:
     settings, experts = call.settings, call.experts
     with span("count exchange"):
         slices = slices_for(ep_group.size, settings.chunks)
@@ -93,7 +94,9 @@ def exchange_counts(call: Call, ep_group: ExpertGroup) -> Handshake:
         size = sum(p.numel() for p in experts.parameters) * call.x.element_size() // max(1, experts.count)
         notes = call.notes(Payload.COUNTS, size, 0 if anatomy is None else 1 + checksum(anatomy))
         meanwhile = None if call.x.is_cpu else partial(work_without_counts, call, ep_group)
-        return ep_group.handshake(call.name, call.subject(), notes, as_words(row), meanwhile=meanwhile)
+        return ep_group.handshake(
+            call.name, call.subject(), notes, as_words(row), meanwhile=meanwhile, hand_over=hand_over
+        )
 
 
 def work_without_counts(call: Call, ep_group: ExpertGroup) -> None:
@@ -114,6 +117,10 @@ def run_counted(call: Call, ep_group: ExpertGroup, handshake: Handshake, notes: 
     costs = call.history.costs = agreed_costs(call, ep_group, notes)
     has_backward = any(each.gradients >= Gradients.NEEDED for each in notes.values())
     row_wise = all(each.row_wise for each in notes.values())
+    if has_backward and not recomputing():
+        call.history.interleaved = call.takes_turns
+    if call.history.interleaved if recomputing() else call.takes_turns:  # it must plan as it did the first time
+        costs = replace(costs, interleaved=True)
     choice = choose(token_counts, costs, has_backward, settings.chunks, settings.overlap and row_wise)
     busiest = int(choice.work.max())
     limit = None if any(each.mixes_rows for each in notes.values()) else settings.max_rows

@@ -12,6 +12,8 @@ Averaging gradients
     reducer.py           the all-reduces behind `ddp.py` and the grouped wrapper, `smartmoe/distributed.py`
     sharing.py           experts whose weights have other users
     drift.py             warns if the ranks' dense weights come to differ
+Micro-batches
+    interleave.py        `interleave`, and the state of which each micro-batch has its own
 The optimizer's step
     clipping.py          `clip_grad_norm_`
     scaling.py           `GradScaler`

@@ -43,6 +43,7 @@ class Costs:
     expert_bytes: float | None  # None where experts cannot be shadowed
     defers_weight_grad: bool = True  # whether weight gradients are computed once, over all batches
     overheads: Overheads = Overheads()
+    interleaved: bool = False  # whether other micro-batches compute while the rows travel
 
     def batch(self, slots: float, experts: float) -> float:
         """The forward time of `slots` slots spread evenly over `experts` experts."""

@@ -6,6 +6,7 @@ Keeping the ranks in step
     hosts.py         checks that all GPU ranks are about to run the same backward
     together.py      raises one rank's exception on all of them
     waiting.py       tells the user where a rank has been waiting for long
+    caller.py        who is using a group: a thread, or one of several micro-batches
     connection.py    the group's transfers, and what happens after one has failed
 Moving rows
     wire.py          a row's format on the wire

@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
@@ -141,8 +142,8 @@ class C10dTransport(Transport):
         self.serials, self.poster, self.can_isolate = count(), PostingThread(), device.type == "cpu"
         self.waits_forever = False
         self.channel: int | None = None  # a range of tags, while transfers are isolated
-        self.isolated: list[list[tuple[str, dist.Work]]] = []  # the messages of each of those transfers
-        self.abandoned: list[object] = []
+        self.isolated: dict[int, list[list[tuple[str, dist.Work]]]] = {}  # by channel, each transfer's messages
+        self.abandoned: deque[object] = deque(maxlen=4)
         self.spoiled: set[int] = set()  # the channels in which abandoned messages still wait
 
     def _live_group(self) -> dist.ProcessGroup:
@@ -157,10 +158,10 @@ class C10dTransport(Transport):
         if self.channel is None:
             tag = next(self.serials) % TAGS
         else:
-            tag = TAGS + self.channel * CHANNEL_TAGS + len(self.isolated)
+            tag = TAGS + self.channel * CHANNEL_TAGS + len(self.isolated[self.channel])
         transfer = PointToPoint(group, self.poster, FIRST_TAG + tag, incoming, receives, sends)
         if self.channel is not None:
-            self.isolated.append(transfer.works)
+            self.isolated[self.channel].append(transfer.works)
         if self.waits_forever:
             transfer.timeout = FOREVER
         return transfer
@@ -170,7 +171,9 @@ class C10dTransport(Transport):
             self.channel = None
             self.poster.flush()
         else:
-            self.channel, self.isolated = self._channel_of(number), []
+            self.channel = self._channel_of(number)
+            in_flight = {channel: transfers for channel, transfers in self.isolated.items() if any(transfers)}
+            self.isolated = in_flight | {self.channel: []}
 
     def _channel_of(self, number: int) -> int:
         while number % CHANNELS in self.spoiled:
@@ -179,8 +182,9 @@ class C10dTransport(Transport):
 
     def abandon(self, numbers: Collection[int]) -> None:
         """Ranks that did agree may be in mid-message, and gloo stalls if a message's buffer goes away."""
-        self.spoiled |= {self._channel_of(number) for number in numbers}
-        self.abandoned = [*self.isolated]
+        channels = {self._channel_of(number) for number in numbers}
+        self.abandoned.extend(self.isolated.pop(channel) for channel in channels & self.isolated.keys())
+        self.spoiled |= channels
 
     @contextmanager
     def without_timeout(self) -> Iterator[None]:

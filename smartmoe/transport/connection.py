@@ -16,6 +16,7 @@ from torch import Tensor
 
 from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport import open_transport
+from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.handshake import checksum
 from smartmoe.transport.interface import Transfer, TransportError
 from smartmoe.transport.link import Link, measure_link
@@ -52,19 +53,26 @@ class GroupTransfer(Transfer):
 
 
 class Turn:
-    """The right to use a group, which one thread holds at a time. A thread that has it may take it again."""
+    """The right to use a group, which one thread holds at a time. It and its micro-batches may take it again."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self._lock, self._depth = threading.Lock(), 0
+        self._holder: int | None = None
         self.contended = False  # a thread has had to wait for it
 
     def __enter__(self) -> None:
-        if not self._lock.acquire(blocking=False):
-            self.contended = True
-            self._lock.acquire()
+        if (thread := THIS_THREAD.caller.thread) != self._holder:
+            if not self._lock.acquire(blocking=False):
+                self.contended = True
+                self._lock.acquire()
+            self._holder = thread
+        self._depth += 1
 
     def __exit__(self, *_: object) -> None:
-        self._lock.release()
+        self._depth -= 1
+        if not self._depth:
+            self._holder = None
+            self._lock.release()
 
 
 class Connection:
@@ -114,11 +122,23 @@ class Connection:
             except BaseException as error:
                 if id(error) == self._disagreement and hasattr(error, "told_to_all"):
                     raise
-                self.fault = self.fault or f"{type(error).__name__} in {where}"
-                self.transport.abort()
+                self.give_up(f"{type(error).__name__} in {where}")
                 if isinstance(error, TransportError):
                     raise TransportError(f"rank {self.rank}, {where}, {error}") from error
                 raise
+
+    def give_up(self, cause: str) -> None:
+        """The ranks are out of step, and the others cannot be told."""
+        self.fault = self.fault or cause
+        self.transport.abort()
+
+    def hand_over(self) -> None:
+        """Let the caller's other micro-batches use the group, in the middle of a pass whose transfers are prepared."""
+        check, self._before_waiting = self._before_waiting, None
+        if check:
+            self.transport.isolate(None)
+        THIS_THREAD.caller.hand_over()
+        self._before_waiting = check
 
     def prepare(
         self, phase: str, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0, **facts: int

@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.trace.unobserved import unobserved
+from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.connection import Connection
 from smartmoe.transport.handshake import (
     HEADER,
@@ -68,6 +69,10 @@ class ExpertGroup(Connection):
                     by_device[device] = cls(group, device)
         return by_device[device]
 
+    @classmethod
+    def is_serving(cls, group: dist.ProcessGroup) -> bool:
+        return any(each.serving for each in cls._known.get(group, {}).values())
+
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         super().__init__(group, device)
         self.costs: dict[Hashable, Any] = {}  # by the kind of call
@@ -105,27 +110,36 @@ class ExpertGroup(Connection):
         state: State = State.CALLING,
         blind: bool = False,
         meanwhile: Callable[[], None] | None = None,
+        hand_over: bool = False,
     ) -> Handshake:
         """Tell all ranks what this one is about to do, and raise on all of them unless they agree. One host sync.
 
         A payload above the capacity is sent again in a second message, and fits from then on. A `blind` rank expects
         the others' headers to match its own, and has the device check that: no host sync, once its payload fits.
-        `meanwhile` is called while the message travels.
+        While the message travels, `meanwhile` is called, and with `hand_over` the caller's other micro-batches run.
         """
+        caller = THIS_THREAD.caller
+        caller.before_step(self)
+        hand_over = hand_over and caller.takes_turns
         with self.abort_on_error(where):
             if self.overheard:
                 handshake, self.overheard, self.served_subject = self.overheard, None, checksum(subject)
                 return handshake
             self._settle()
-            with self._begin_step(where, state), self._timeout_in(state):
+            decline = self._begin_step(state)
+            with self._timeout_in(state):
                 with unobserved():
                     payload = torch.empty(0, dtype=WORD, device=self.device) if payload is None else payload
-                    header, capacity = Header.of(state, subject, payload.shape[0], notes), self._capacity.words
+                    header = Header.of(state, subject, payload.shape[0], notes, hand_over)
+                    capacity = self._capacity.words
                     words = lasting_header(header, self.device) if blind else header.to(self.device)
                     transfer, messages = self.send_to_all("counts", message(words, payload, capacity))
                 if meanwhile:
                     meanwhile()
-                with unobserved():
+                if hand_over:
+                    with waiting_for_ranks(None, decline):
+                        caller.hand_over()
+                with unobserved(), waiting_for_ranks(None if state == State.IDLE else where, decline):
                     unread = blind and header.size <= capacity
                     if unread and all_alike(transfer.wait(), words):
                         self._capacity.fix(header.size)
@@ -142,14 +156,14 @@ class ExpertGroup(Connection):
                 payloads = messages[:, HEADER:], on_host[:, HEADER:]
                 return Handshake(idle, [each.notes for each in headers], *payloads, agreed)
 
-    def _begin_step(self, where: str, state: State) -> AbstractContextManager[None]:
-        """Count a handshake, and return the context in which to wait for it.
+    def _begin_step(self, state: State) -> Callable[[], None] | None:
+        """Count a handshake, and return what to do if the wait for it is long.
 
         A rank that waits there would never answer one that asks the hosts about a backward, so it declines.
         """
         decline = partial(self._hosts.decline, self._steps) if self._hosts and state != State.BOUNDED else None
         self._steps += state not in MAY_MEET_A_GRAPH
-        return waiting_for_ranks(None if state == State.IDLE else where, decline)
+        return decline
 
     def _timeout_in(self, state: State) -> AbstractContextManager[object]:
         """A server may be quiet for any length of time."""
@@ -161,6 +175,8 @@ class ExpertGroup(Connection):
             self._steps += {each.state for each in headers} - {State.IDLE} != {State.BOUNDED}
         if agree(headers):
             return headers
+        if any(each.hands_over for each in headers) and not headers[self.rank].hands_over:
+            THIS_THREAD.caller.hand_over()  # to catch up with those ranks' order of turns
         self.transport.abandon({each.notes[0] for each in headers if each.state == State.BACKWARD})
         view = View(state, where, {name: str(value) for name, value in subject}, self.turn.contended)
         text = json.dumps(view).encode()
@@ -169,7 +185,7 @@ class ExpertGroup(Connection):
         self._disagreement = id(error)  # the error itself would keep the caller's tensors alive
         raise error
 
-    def refuse(self, error: Exception) -> NoReturn:
+    def refuse(self, error: BaseException) -> NoReturn:
         """Raise `error` here, and its message on the other ranks at their next handshake."""
         if self.fault or getattr(error, "told_to_all", False):
             raise error
@@ -179,13 +195,13 @@ class ExpertGroup(Connection):
                     raise error
             kind = next((name for name, kind in KINDS.items() if isinstance(error, kind)), "RuntimeError")
             with suppress(*KINDS.values()):  # the handshake raises this rank's own news, or that the peers are gone
-                subject = ("error", str(error)), ("kind", kind)
+                subject = ("error", str(error) or repr(error)), ("kind", kind)
                 self.handshake(f"telling them of an error ({error})", subject, state=State.FAILED)
         raise told_to_all(error)
 
     def share(self, counts: Tensor) -> Tensor:
         """Every rank's int64 `counts [m]`, as `[W, m]`. An idle rank's are zero."""
-        handshake = self.handshake("a gate", (("a gate's counts", len(counts)),), payload=counts.to(WORD))
+        handshake = self.handshake("a gate", (("a gate's counts", len(counts)),), (), counts.to(WORD), hand_over=True)
         return handshake.payloads[:, : len(counts)]
 
     def number_forward(self) -> int:
@@ -212,17 +228,19 @@ class ExpertGroup(Connection):
         return None
 
     @contextmanager
-    def backward_of(self, name: str, number: int) -> Iterator[None]:
+    def backward_of(self, name: str, number: int, hands_over: bool = False) -> Iterator[None]:
         """Surrounds a backward's transfers, and raises on all ranks unless all are in the backward of that forward.
 
         Where the transport can isolate them, the transfers start right behind a handshake, which is read before the
         first wait. They then cost no round trip. Otherwise the hosts agree first, without waiting for their devices.
+        `hands_over` says that the block calls `hand_over` once before its first wait.
         """
+        THIS_THREAD.caller.before_step(self)
         where, subject = f"{name}, backward (of the group's forward {number})", (("the backward of", number),)
         with self.abort_on_error(f"{name}, backward"):
             self._settle()
             if self.transport.can_isolate:
-                transfer = self._announce_backward(subject, number)
+                transfer = self._announce_backward(Header.of(State.BACKWARD, subject, 0, (number,), hands_over))
                 self._before_waiting = partial(self._read_backward, where, subject, transfer)
                 self.transport.isolate(number)
             elif self._hosts:
@@ -234,10 +252,10 @@ class ExpertGroup(Connection):
             yield
             self._settle()
 
-    def _announce_backward(self, subject: Subject, number: int) -> Transfer:
+    def _announce_backward(self, header: Header) -> Transfer:
         """It has the size and the place in the order of any other handshake, which it meets if a rank is elsewhere."""
         words, ones = np.zeros((self.size, HEADER + self._capacity.words), np.int64), [1] * self.size
-        words[:, :4] = State.BACKWARD, checksum(subject), 0, number
+        words[:, :HEADER] = header.words()
         with unobserved():
             transfer = self.prepare("counts", torch.from_numpy(np.empty_like(words)), ones, ones)
             transfer.start_with_next(torch.from_numpy(words))

@@ -1,7 +1,7 @@
 """The handshake: the message with which every rank says what it is about to do, and the errors that it can reveal.
 
-    | state | the subject's checksum | the payload's size | notes ... | payload ...  | padding |
-    |<---------------------------- header --------------------------->|<------ capacity ------>|
+    | state | the subject's checksum | the payload's size | notes ... | hands over | payload ...  | padding |
+    |<---------------------------------- header ---------------------------------->|<------ capacity ------>|
 
 Its size never depends on the call, so ranks that disagree still understand each other.
 """
@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Hashable, Sequence
 from enum import IntEnum
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,9 +20,10 @@ from torch import Tensor
 from smartmoe.transport.wire import WORD
 
 Subject = tuple[tuple[str, Hashable], ...]  # what all ranks must agree on, by name
+Error = TypeVar("Error", bound=BaseException)
 KINDS = {kind.__name__: kind for kind in (FileNotFoundError, OSError, TypeError, ValueError, RuntimeError)}
 NOTES = 13
-HEADER = 3 + NOTES  # in words
+HEADER = 4 + NOTES  # in words
 
 
 class State(IntEnum):
@@ -38,13 +39,17 @@ class Header(NamedTuple):
     subject: int
     size: int
     notes: tuple[int, ...]
+    hands_over: int  # the rank runs its other micro-batches before it reads the answers
 
     @classmethod
-    def of(cls, state: State, subject: Subject, size: int, notes: Sequence[int]) -> "Header":
-        return cls(state, checksum(subject), size, (*notes, *[0] * (NOTES - len(notes))))
+    def of(cls, state: State, subject: Subject, size: int, notes: Sequence[int], hands_over: bool) -> "Header":
+        return cls(state, checksum(subject), size, (*notes, *[0] * (NOTES - len(notes))), hands_over)
+
+    def words(self) -> np.ndarray:
+        return np.array([*self[:3], *self.notes, self.hands_over])
 
     def to(self, device: torch.device) -> Tensor:
-        return torch.from_numpy(np.array([*self[:3], *self.notes])).to(device, non_blocking=True)
+        return torch.from_numpy(self.words()).to(device, non_blocking=True)
 
 
 lasting_header = cache(Header.to)  # a CUDA graph cannot copy from the host, and reads this one at every replay
@@ -103,7 +108,7 @@ def message(header: Tensor, payload: Tensor, capacity: int) -> Tensor:
 
 
 def headers_in(messages: Tensor) -> list[Header]:
-    return [Header(row[0], row[1], row[2], tuple(row[3:])) for row in messages.numpy()[:, :HEADER].tolist()]
+    return [Header(row[0], row[1], row[2], tuple(row[3:-1]), row[-1]) for row in messages.numpy()[:, :HEADER].tolist()]
 
 
 def agree(headers: Sequence[Header]) -> bool:
@@ -123,7 +128,7 @@ def all_alike(messages: Tensor, header: Tensor) -> bool:
     return True
 
 
-def told_to_all(error: Exception) -> Exception:
+def told_to_all(error: Error) -> Error:
     """Mark an error that every rank is raising, so that an outer handler does not announce it again."""
     error.told_to_all = True  # type: ignore[attr-defined]
     return error

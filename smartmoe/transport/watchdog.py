@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.interface import TransportError
 
 REPORT_SECONDS = 1.5
@@ -31,7 +32,7 @@ class Watchdog:
 
     def call(self, method: Callable[..., Any], *arguments: object) -> Any:
         """Call a method of the stream manager."""
-        self.callers.add(threading.get_ident())
+        self.callers.add(THIS_THREAD.caller.thread)
         try:
             return method(*arguments)
         except self.fault as fault:

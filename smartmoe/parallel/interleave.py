@@ -1,0 +1,127 @@
+"""`interleave`: one micro-batch computes while another's tokens travel. `dispatch/turns.py` has the order of turns."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current
+from smartmoe.groups import backend_of
+from smartmoe.parallel.experts import live_spread_layers, spread_layers
+from smartmoe.parallel.groups import DATA_PARALLEL, gathered
+from smartmoe.routed import RoutedExperts
+from smartmoe.trace.unobserved import unobserved
+from smartmoe.transport.group import ExpertGroup
+from smartmoe.transport.together import device_of
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def interleave(
+    micro_step: Callable[[Item], Result],
+    micro_batches: Iterable[Item],
+    model: nn.Module | None = None,
+    *,
+    in_flight: int = 4,
+) -> list[Result]:
+    """`[micro_step(each) for each in micro_batches]`, with one micro-batch computing while another's tokens travel.
+
+    `micro_step` runs forward and backward, or inference alone. All ranks call this with as many micro-batches. Given
+    the wrapped `model`, gradients are reduced once, at the end. At most `in_flight` micro-batches are under way.
+    """
+    if type(in_flight) is not int or in_flight < 1:
+        raise ValueError(f"in_flight must be a positive integer, not {in_flight!r}")
+    if not isinstance(model, nn.Module | None):
+        raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}")
+    items = list(micro_batches)
+    layers = live_spread_layers() if model is None else spread_layers(model)
+    groups = {layer.group: layer for layer in layers if dist.is_initialized() and layer.group}
+    if current() or not groups or any(map(ExpertGroup.is_serving, groups)):
+        return [micro_step(item) for item in items]
+    ep_groups = [ExpertGroup.of(group, device_in(layer, group)) for group, layer in groups.items()]
+    require_equal_counts(len(items), in_flight, ep_groups, layers)
+    if min(len(items), in_flight) < 2:
+        return [micro_step(item) for item in items]
+    return Ring(micro_step, items, in_flight, switches(model, layers), ep_groups[0]).run()
+
+
+def switches(model: nn.Module | None, layers: Sequence[RoutedExperts]) -> list[Switch]:
+    """All the state of which each micro-batch has its own."""
+    return [RandomStreams()]
+
+
+def device_in(layer: RoutedExperts, group: dist.ProcessGroup) -> torch.device:
+    """Where the layer's calls will be, unless its weights are offloaded."""
+    return next((p.device for p in layer.parameters() if backend_of(group, p.device.type)), device_of(group))
+
+
+def require_equal_counts(
+    count: int, in_flight: int, ep_groups: Sequence[ExpertGroup], layers: Sequence[RoutedExperts]
+) -> None:
+    """The order of turns follows from these two numbers, on all ranks that share experts or a wrapper."""
+    subject = ("the number of micro-batches", count), ("in_flight", in_flight)
+    wrappers = dict.fromkeys(group() for layer in layers for group in DATA_PARALLEL.get(layer, ()))
+    for group in wrappers:
+        if group and group.size() > ep_groups[0].size and len(set(seen := gathered((count, in_flight), group))) > 1:
+            raise ValueError(f"the ranks disagree in interleave: the number of micro-batches and in_flight are {seen}")
+    for ep_group in ep_groups:
+        ep_group.handshake("interleave", subject)
+
+
+class RandomStreams(Switch):
+    """A micro-batch's random numbers follow from the caller's generators and its index, whatever the order of turns.
+
+    Checkpointing replays dropout from the generator's state, so nobody else may draw from it in between.
+    """
+
+    def __init__(self) -> None:
+        self.generators = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            self.generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        self.drawn: set[torch.Generator] = set()
+
+    def _get(self) -> list[Tensor]:
+        with unobserved():
+            return [generator.get_state() for generator in self.generators]
+
+    def _set(self, states: list[Tensor]) -> None:
+        with unobserved():
+            for generator, state in zip(self.generators, states):
+                generator.set_state(state)
+
+    @contextmanager
+    def around_all(self) -> Iterator[None]:
+        """A generator moves on only if a micro-batch has used it, as in the plain loop."""
+        states = self._get()
+        with unobserved():
+            self.hashes = [hashlib.sha256(state.numpy().tobytes()).digest() for state in states]
+        try:
+            yield
+        finally:
+            self._set(states)
+            with unobserved():
+                for generator in self.drawn:
+                    torch.rand(1, generator=generator, device=generator.device)
+
+    @contextmanager
+    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
+        for generator, start in zip(self.generators, self.hashes):
+            generator.manual_seed(int.from_bytes(start[:7], "little") + micro_batch.index)
+        seeded = self._get()
+        yield
+        with unobserved():
+            states = zip(self.generators, seeded, self._get())
+            self.drawn |= {generator for generator, before, after in states if not before.equal(after)}
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        states = self._get()
+        try:
+            yield
+        finally:
+            self._set(states)
