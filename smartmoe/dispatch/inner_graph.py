@@ -3,15 +3,18 @@
 import inspect
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+
+from smartmoe.dispatch.turns import Switch
 
 with torch.inference_mode(False):
     ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # gives a function a backward, whatever its other inputs
@@ -20,6 +23,7 @@ with torch.inference_mode(False):
 class Running(threading.local):
     graph: "InnerGraph | None" = None  # while it is built
     callbacks: list[Callable[[], None]] | None = None  # while one is walked
+    muted_hooks: "Mapping[Tensor, Any]" = MappingProxyType({})  # of its parameters, meanwhile
 
     @contextmanager
     def setting(self, name: str, value: object) -> Iterator[None]:
@@ -143,17 +147,32 @@ class InnerGraph:
             return []
         others = _leaves(roots, but=set(self.parameters))
         hooks = {parameter: parameter._backward_hooks for parameter in self.parameters if parameter._backward_hooks}
-        try:
-            for parameter in hooks:  # they run when the compiled graph delivers the gradient
-                parameter._backward_hooks = None
+        # The hooks run when the compiled graph delivers the gradient.
+        with RUNNING.setting("muted_hooks", {**RUNNING.muted_hooks, **hooks}), _with_hooks(dict.fromkeys(hooks)):
             found = torch.autograd.grad(roots, [*others, *self.parameters], grads, retain, allow_unused=True)
-        finally:
-            for parameter, its_hooks in hooks.items():
-                parameter._backward_hooks = its_hooks
         for leaf, grad in zip(others, found):
             if grad is not None:
                 leaf.backward(grad)
         return found[len(others) :]
+
+
+@contextmanager
+def _with_hooks(hooks: Mapping[Tensor, Any]) -> Iterator[None]:
+    before = {parameter: parameter._backward_hooks for parameter in hooks}
+    try:
+        for parameter, its_hooks in hooks.items():
+            parameter._backward_hooks = its_hooks
+        yield
+    finally:
+        for parameter, its_hooks in before.items():
+            parameter._backward_hooks = its_hooks
+
+
+class MutedHooks(Switch):
+    """The other micro-batches find the parameters' hooks in place while this one walks an inner graph."""
+
+    def paused(self) -> AbstractContextManager[object]:
+        return _with_hooks(RUNNING.muted_hooks)
 
 
 def _leaves(roots: Sequence[Tensor | GradientEdge], but: set[Tensor]) -> list[Tensor]:

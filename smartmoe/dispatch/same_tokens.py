@@ -13,6 +13,7 @@ from torch import Tensor
 from smartmoe.dispatch.call import Call, Gradients, Notes, Payload
 from smartmoe.dispatch.history import recomputing
 from smartmoe.trace.unobserved import unobserved
+from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import Handshake, State, as_words, checksum, told_to_all
 
@@ -90,11 +91,11 @@ def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> N
 
 
 def mark_of_request(x: Tensor) -> int:
-    """A checksum of the tokens if a side thread calls, and else 0.
+    """A checksum of the tokens if a side thread of the program's calls, and else 0.
 
     Each rank serves its threads in an order of its own, and two requests may well be routed alike.
     """
-    if threading.current_thread() is threading.main_thread() or recomputing():
+    if THIS_THREAD.caller.thread == threading.main_thread().ident or recomputing():
         return 0
     with unobserved():
         return checksum(tuple(x.detach().flatten()[:: x.numel() // 61 + 1].tolist())) >> 1 | 1

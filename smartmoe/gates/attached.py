@@ -1,7 +1,7 @@
 """Lets a gate's loss join the backward pass through the gate's scores, so that nobody has to collect it."""
 
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,13 +17,17 @@ Weight = float | Tensor | Callable[[], float | Tensor]
 
 ON_FIRST_USE: list[Callable[[], None]] = []  # where the check on loss scalers attaches
 _SCALED_BY: weakref.WeakKeyDictionary[nn.Module, int] = weakref.WeakKeyDictionary()  # a gate's latest scaler, by id
-_GIVEN: weakref.WeakKeyDictionary[nn.Module, Tensor] = weakref.WeakKeyDictionary()
 
 
-def give_gradient(gates: Iterable[nn.Module], gradient: Tensor) -> None:
+def give_gradient(gates: Sequence[Any], gradient: Tensor) -> None:
     """For the rest of this backward pass, the gates' attached losses get `gradient`, whatever the weight and scaler."""
-    _GIVEN.update(dict.fromkeys(gates, gradient))
-    at_end_of_backward(_GIVEN.clear)
+
+    def give(gradient: Tensor | None) -> None:
+        for gate in gates:
+            gate._losses.given_gradient = gradient
+
+    give(gradient)
+    at_end_of_backward(partial(give, None))
 
 
 @dataclass(frozen=True, eq=False)
@@ -48,7 +52,8 @@ class Attachment:
 
     def _gradient(self, reference: "weakref.ref[nn.Module]", loss: Loss) -> Tensor:
         """It runs in backward, so a sum over the ranks is taken once, however often checkpointing repeats the call."""
-        given = None if (gate := reference()) is None else _GIVEN.get(gate)
+        gate = reference()
+        given = getattr(getattr(gate, "_losses", None), "given_gradient", None)
         if gate is not None and given is None:
             self._note(gate)
         with torch.enable_grad():

@@ -57,8 +57,8 @@ class DeferredGradient:
             self.gradient = None
             raise RuntimeError(
                 "a gate's loss from a reentrant checkpoint or from compiled code got a gradient, but the block's "
-                "output did not: add the loss to the model's loss and call backward once. Uncompiled code may also "
-                "checkpoint with use_reentrant=False"
+                "output did not: add the loss to the model's loss and call backward once, under interleave in the same "
+                "micro_step. Uncompiled code may also checkpoint with use_reentrant=False"
             )
 
 

@@ -14,6 +14,7 @@ So neither a recomputation nor a reference model's call disturbs the losses of a
 import threading
 from functools import partial
 
+import torch
 from torch import Tensor
 
 from smartmoe.dispatch.history import in_reentrant_forward, recomputing
@@ -40,9 +41,29 @@ class Losses:
         self.attached: list[Loss] = []  # values only, for the program to log
         self.recomputed: list[Loss] = []
         self.recomputed_in: object = None
+        self.given_gradient: Tensor | None = None  # what attached losses get in the running backward pass
+        self.was_called = False
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Losses, ()  # a loss belongs to one forward pass, and a graph cannot be copied
+
+    def fork(self, is_first: bool) -> "Losses":
+        """A micro-batch's own. The first one takes over what is waiting, as it would in a plain loop."""
+        own = Losses()
+        if is_first:
+            own.with_graph, own.attached, own.without_graph = self.with_graph, self.attached, self.without_graph
+            self.with_graph, self.attached, self.without_graph = [], [], []
+        return own
+
+    def merge(self, own: "Losses") -> None:
+        """Keep what a micro-batch has not collected, as if its calls had come after the others."""
+        if own.was_called:
+            self._drop_lapsed()
+        self.with_graph += own.with_graph
+        self.attached = [*self.attached[-CALLS_IN_FLIGHT:], *own.attached]
+        for loss in own.without_graph:
+            with torch.no_grad():
+                self._keep_without_graph(loss)
 
     def _visible(self) -> list[list[Loss]]:
         if self.running.losses is not None:
@@ -68,8 +89,12 @@ class Losses:
             self._keep(loss, None)
             loss.backward_ran = True
 
+    def keep_until_next_call(self, loss: Loss) -> None:
+        """For a call without gradients that has no time to add up its loss."""
+        self.without_graph, self.was_called, loss.backward_ran = [loss], True, True
+
     def begin_call(self) -> None:
-        self.running.losses = []
+        self.running.losses, self.was_called = [], True
 
     def end_call(self, scores: Tensor | None) -> Tensor | None:
         """Returns the scores to go on with, through which the loss learns of the call's backward."""

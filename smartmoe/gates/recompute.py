@@ -50,15 +50,27 @@ class Replay:
     def __init__(self) -> None:
         self.log: deque[Stamped] = deque(maxlen=CALLS_IN_FLIGHT)
         self.enclosing: dict[int, tuple[int, Any]] = {}  # by thread: a backward pass in progress, and its latest read
+        # What micro-batches read for calls whose backward they left to others. Their nodes' numbers mean nothing here.
+        self.left_over: deque[Any] = deque(maxlen=CALLS_IN_FLIGHT)
 
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Replay, ()
+
+    def fork(self, is_first: bool) -> "Replay":
+        """A micro-batch's own."""
+        own = Replay()
+        own.log, own.left_over = self.log.copy(), self.left_over.copy()
+        return own
+
+    def merge(self, own: "Replay") -> None:
+        self.left_over += [each.value for each in own.log if each.readers > 0 and each.thread == threading.get_ident()]
 
     def read(self, current: Stamped) -> Any:
         thread = threading.get_ident()
         if not (now := recomputation()):
             self._forget(thread)
             self._remember(current)
+            self.left_over.clear()
             return current.value
         backward, value = self.enclosing.get(thread, (now[0], None))
         if backward != now[0]:  # nested in a reentrant checkpoint, whose recomputation has made new nodes
@@ -66,6 +78,11 @@ class Replay:
         if current.set_in != now:  # or else the checkpointed function sets it itself
             candidates = [each for each in self.log if each.thread == thread] or list(self.log)
             current = next((each for each in reversed(candidates) if each.position <= now[1]), current)
+        if any(value is not current.value for value in self.left_over):
+            raise RuntimeError(
+                "checkpointing cannot tell which mask a micro-batch had once it has ended: "
+                "under interleave, call backward inside the micro_step that ran the forward"
+            )
         current.readers -= 1
         self.enclosing[thread] = backward, current.value
         torch.autograd.Variable._execution_engine.queue_callback(partial(self._forget, thread))

@@ -76,7 +76,7 @@ class RouterBalance(BatchGate):
     def _watch(self, logits: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
         if self.training or torch.is_grad_enabled():
             return self(logits, ids, scores)[1]
-        self._losses.without_graph = [self._loss(logits, ids)]  # a decoding step has no time for more
+        self._losses.keep_until_next_call(self._loss(logits, ids))  # a decoding step has no time for more
         return scores
 
 

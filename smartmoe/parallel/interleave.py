@@ -11,8 +11,10 @@ from torch import Tensor, nn
 
 from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current
 from smartmoe.groups import backend_of
+from smartmoe.layers.interleaved import layer_switches
 from smartmoe.parallel.experts import live_spread_layers, spread_layers
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered
+from smartmoe.parallel.interleaved_globals import global_switches
 from smartmoe.routed import RoutedExperts
 from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
@@ -52,7 +54,7 @@ def interleave(
 
 def switches(model: nn.Module | None, layers: Sequence[RoutedExperts]) -> list[Switch]:
     """All the state of which each micro-batch has its own."""
-    return [RandomStreams()]
+    return [RandomStreams(), *layer_switches(), *global_switches(model, layers)]
 
 
 def device_in(layer: RoutedExperts, group: dist.ProcessGroup) -> torch.device:
