@@ -27,7 +27,7 @@ patches.offer_expert_parallelism("smartmoe", "smartmoe.models.plug_in:SmartMoeEP
 
 _LAZY = {  # these modules are slow to import
     "record": "trace.recorder",
-    "MLPParts": "models.mlps",
+    "MLPParts": "models.mlp_parts",
     "from_pretrained": "models.loading",
     "load_tokenizer": "models.tokenizer",
     "replace_mlps": "models.loading",

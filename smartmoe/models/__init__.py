@@ -14,7 +14,7 @@ Building a model
     llama4.py         the block round that layer, for Llama 4
     upcycle.py        the layer that turns a dense MLP into experts
     split.py          the layer that divides a dense MLP among the ranks
-    mlps.py           finds a dense model's MLPs
+    mlps.py           finds a dense model's MLPs, by the names in mlp_parts.py
     plug_in.py        smartmoe inside transformers' own expert parallelism
 Using it
     lora.py           hands PEFT's adapters to a Hugging Face model's experts
@@ -26,6 +26,8 @@ Using it
     saving.py         `save_pretrained`
     converting.py     `smartmoe convert`
     writer.py         writes the folder for both of those
+    counterparts.py   saves an upcycled model as the MoE architecture of transformers that it equals
+    remote_code.py    saves any other with its own code, which is modeling_upcycled.py
 """
 
 from smartmoe.models import lora

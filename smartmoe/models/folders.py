@@ -9,13 +9,13 @@ from huggingface_hub.errors import HFValidationError
 from transformers import CONFIG_MAPPING, AutoConfig
 
 from smartmoe.models import megatron
+from smartmoe.models.counterparts import restore_upcycled
 from smartmoe.models.files import Checkpoint, read_json, read_tensors, reading
 from smartmoe.models.quantised import dequantise
+from smartmoe.models.remote_code import forget_remote_code
 
 FORMAT_VERSION = 1
 CONFIG = "config.json"
-# Plain transformers would open an upcycled model with random MLPs. So its config names a file that is not there.
-REFUSAL = {"transformers_weights": "use-smartmoe.from_pretrained-for-this-upcycled-model.safetensors"}
 SMALL_FILES = ("*.json", "*.txt", "*.jinja", "*.model")
 
 
@@ -55,18 +55,20 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None) ->
         if settings.get("model_type") not in CONFIG_MAPPING:
             raise ValueError(f"transformers has no model of type {settings.get('model_type')!r}")
         checkpoint = Checkpoint(folder, AutoConfig.from_pretrained(folder, trust_remote_code=False), {})
-    for key in pointer_key(settings), *REFUSAL:
+    forget_remote_code(checkpoint.config)
+    for key in pointer_key(settings), pointer_key({}):
         vars(checkpoint.config).pop(key, None)
     if (weights := weights_file(folder, settings, variant)) is None:
         raise FileNotFoundError(f"{folder} has no weights, such as {index_name(settings, variant)}")
     checkpoint.tensors = {key: tensor for shard in shards_of(weights) for key, tensor in read_tensors(shard).items()}
     with reading(folder):
         dequantise(checkpoint)
+        restore_upcycled(checkpoint)
     return checkpoint
 
 
 def index_name(settings: dict[str, Any], variant: str | None = None) -> str:
-    """An upcycled model has an index of its own name, and for `Trainer` a copy under the usual one."""
+    """A model that is saved with its code has an index of its own name, and for others a copy under the usual one."""
     stem = "smartmoe" if settings.get("upcycled") else "model"
     return f"{stem}.safetensors.index{f'.{variant}' if variant else ''}.json"
 
@@ -81,7 +83,9 @@ def weights_file(folder: Path, settings: dict[str, Any], variant: str | None) ->
     infix, names = f".{variant}" if variant else "", [index_name(settings, variant)]
     if not variant and (named := settings.get(pointer_key(settings))):
         names = [Path(str(named)).name]
-    elif not settings.get("upcycled"):
+    elif settings.get("upcycled"):  # the usual names, if plain transformers has saved it again
+        names += [f"model{infix}.safetensors", index_name({}, variant)]
+    else:
         names = [
             f"model{infix}.safetensors",
             *names,

@@ -20,9 +20,9 @@ from smartmoe.models.balance import balance_through_outputs, declare_moe
 from smartmoe.models.files import Checkpoint
 from smartmoe.models.folders import open_checkpoint
 from smartmoe.models.megatron_gpt import MegatronGPTConfig
-from smartmoe.models.mlps import MLPParts
+from smartmoe.models.mlp_parts import MLPParts
 from smartmoe.models.opening import open_model
-from smartmoe.models.resuming import accept_saved_names
+from smartmoe.models.resuming import accept_counterparts_names, accept_saved_names
 from smartmoe.models.routers import watch_routers
 from smartmoe.models.upcycle import Recipe, share_routers
 from smartmoe.parallel.experts import spread_layers
@@ -62,6 +62,7 @@ def replace_mlps(
     share_routers(model)
     follow_attention_masks(model)
     balance_through_outputs(model)
+    accept_counterparts_names(model)
     return served(model)
 
 
@@ -115,6 +116,7 @@ def from_pretrained(
     watch_routers(opened.model)
     balance_through_outputs(opened.model)
     accept_saved_names(opened.model)
+    accept_counterparts_names(opened.model)
     return served(opened.model)
 
 

@@ -1,7 +1,6 @@
 """Find a dense model's MLPs, and put a layer in their place without touching the norms and dropout round them."""
 
 import copy
-from dataclasses import dataclass
 from operator import attrgetter
 from typing import Any
 
@@ -10,44 +9,8 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from smartmoe.models.files import Stored
+from smartmoe.models.mlp_parts import MLPParts, matching_parts, set_path
 from smartmoe.models.stacks import plain_activation
-
-
-@dataclass(frozen=True)
-class MLPParts:
-    """The dotted paths from a module to the parts of its MLP: `down(activation(up(x)))`.
-
-    With `gate`, that module must be the MLP alone: `down(activation(gate(x)) * up(x))`.
-    If one linear gives both halves, the gate's first, name it as `gate` and as `up`.
-    """
-
-    up: str
-    activation: str
-    down: str
-    gate: str | None = None
-
-    @property
-    def inputs(self) -> list[str]:
-        return [self.gate, self.up] if self.gate else [self.up]
-
-    @property
-    def fused(self) -> bool:
-        return self.gate == self.up
-
-    def owner(self, layer: str) -> str:
-        """The prefix of the parts' names, given the name of the layer that replaced them."""
-        return f"{layer}." if self.gate else layer.removesuffix(self.up)
-
-
-KNOWN_PARTS = (
-    MLPParts("intermediate.dense", "intermediate.intermediate_act_fn", "output.dense"),  # BERT, RoBERTa
-    MLPParts("c_fc", "act", "c_proj"),  # GPT-2
-    MLPParts("fc1", "activation_fn", "fc2"),  # OPT
-    MLPParts("dense_h_to_4h", "gelu_impl", "dense_4h_to_h"),  # BLOOM
-    MLPParts("dense_h_to_4h", "act", "dense_4h_to_h"),  # GPT-NeoX, Megatron
-    MLPParts("up_proj", "act_fn", "down_proj", gate="gate_proj"),  # Llama, Mistral, Qwen, Gemma
-    MLPParts("gate_up_proj", "activation_fn", "down_proj", gate="gate_up_proj"),  # Phi-3, GLM
-)
 
 
 class DenseMLP:
@@ -117,20 +80,6 @@ def find_mlps(model: nn.Module, parts: MLPParts | None = None) -> list[DenseMLP]
     )
 
 
-def matching_parts(name: str, module: nn.Module, parts: MLPParts | None) -> MLPParts | None:
-    """A gated MLP is replaced whole, so it cannot be the model itself."""
-    candidates = [parts] if parts else KNOWN_PARTS
-    return next((each for each in candidates if has_parts(module, each) and (name or not each.gate)), None)
-
-
-def has_parts(module: nn.Module, parts: MLPParts) -> bool:
-    try:
-        activation, *linears = attrgetter(parts.activation, parts.down, *parts.inputs)(module)
-    except AttributeError:
-        return False
-    return callable(activation) and all(isinstance(linear, nn.Linear | Conv1D) for linear in linears)
-
-
 def is_plain_float(weight: Tensor) -> bool:
     return type(weight.data) is Tensor and weight.is_floating_point() and weight.itemsize > 1
 
@@ -155,8 +104,3 @@ def is_only_gated_mlp(module: nn.Module, parts: MLPParts) -> bool:
         return torch.allclose(probe(x), down(attrgetter(parts.activation)(probe)(gate(x)) * up(x)))
     except (RuntimeError, TypeError):
         return False
-
-
-def set_path(module: nn.Module, path: str, value: Any) -> None:
-    parent, _, name = path.rpartition(".")
-    setattr(module.get_submodule(parent), name, value)

@@ -29,7 +29,8 @@ from smartmoe.models.files import Checkpoint, Lazy, Stored, check_shape, reading
 from smartmoe.models.hf_experts import expert_sites
 from smartmoe.models.llama4 import llama4_sites
 from smartmoe.models.megatron_gpt import MegatronGPT, MegatronGPTConfig
-from smartmoe.models.mlps import MLPParts, find_mlps
+from smartmoe.models.mlp_parts import MLPParts
+from smartmoe.models.mlps import find_mlps
 from smartmoe.models.split import SplitSite
 from smartmoe.models.stacks import Site, join
 from smartmoe.models.upcycle import Recipe

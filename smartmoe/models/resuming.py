@@ -9,15 +9,17 @@ from copy import deepcopy
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from smartmoe.models.counterparts import saved_parts
 from smartmoe.models.files import check_shape
 from smartmoe.models.hf_experts import TransformersExperts
 from smartmoe.models.opening import NUMBERED, stacks_experts
 from smartmoe.models.split import SplitMLP
+from smartmoe.models.upcycle import UpcycledMLP
 from smartmoe.routed import RoutedExperts, routed_layers
 from smartmoe.sharded import is_sharded
 
@@ -26,10 +28,16 @@ def accept_saved_names(model: PreTrainedModel) -> None:
     model.register_load_state_dict_pre_hook(_before_loading)
 
 
+def accept_counterparts_names(model: nn.Module) -> None:
+    """An upcycled model may be saved as one of transformers' MoE models. `model` may be only a part of it."""
+    if any(isinstance(layer, UpcycledMLP) for layer in model.modules()):
+        model.register_load_state_dict_pre_hook(_before_loading_upcycled)
+
+
 class Shares:
     """What the model will load instead. A stack starts as a copy of this rank's, since a file may hold only a part."""
 
-    def __init__(self, model: PreTrainedModel) -> None:
+    def __init__(self, model: Any) -> None:
         self.model = model
         self.state: dict[str, Tensor] = {}
 
@@ -49,6 +57,24 @@ def _before_loading(model: PreTrainedModel, state: dict[str, Any], prefix: str, 
     foreign, shares = {key: tensor for key, tensor in given.items() if key not in known}, Shares(model)
     for key in [*_take_dense_mlps(given, shares, known), *_take_converted(foreign, shares, known)]:
         del state[prefix + key]
+    state.update({prefix + key: tensor for key, tensor in shares.state.items()})
+
+
+@torch.no_grad()
+def _before_loading_upcycled(model: nn.Module, state: dict[str, Any], prefix: str, *_: object) -> None:
+    shares = Shares(model)
+    for name, layer in routed_layers(model):
+        mine = layer.placement.experts_of(layer.rank)
+        for key, weight, expert, part, parts in saved_parts(prefix + name, layer.placement.num_experts):
+            if not isinstance(layer, UpcycledMLP) or (tensor := state.pop(key, None)) is None or weight is None:
+                continue
+            if expert is None:
+                shares.state[f"{name}.{weight}"] = tensor
+                continue
+            rows = shares.stack(name, layer, weight).chunk(parts, 1)[part]
+            check_shape(key, tensor, rows.shape[1:])
+            if expert in mine:
+                rows[mine.index(expert)] = tensor
     state.update({prefix + key: tensor for key, tensor in shares.state.items()})
 
 

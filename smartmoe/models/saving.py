@@ -21,6 +21,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from smartmoe.groups import is_first_rank, rank_and_size, timeout_of
+from smartmoe.models.remote_code import CODE
 from smartmoe.models.stacks import ModelExperts
 from smartmoe.models.upcycle import Recipe
 from smartmoe.models.writer import plain_save, untied, writing
@@ -193,7 +194,8 @@ def _upload(folder: Path, token: str | bool | None, repo_id: str | None = None, 
     hub = HfApi(token=token)
     repo_id = hub.create_repo(repo_id or folder.name, private=options.get("private"), exist_ok=True).repo_id
     wanted = {name: options[name] for name in ("commit_message", "create_pr", "revision") if name in options}
-    ours = ["*.safetensors", "*.safetensors.index*.json", "*config.json"]  # the folder may hold a run's other files
+    # The folder may hold a run's other files.
+    ours = ["*.safetensors", "*.safetensors.index*.json", "*config.json", *(path.name for path in CODE)]
     hub.upload_folder(repo_id=repo_id, folder_path=folder, allow_patterns=ours, ignore_patterns="*/*", **wanted)
 
 

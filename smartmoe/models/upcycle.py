@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from smartmoe.gates.top_k_gate import TopKGate
 from smartmoe.models.files import Stored
 from smartmoe.models.hf_experts import expert_sites
-from smartmoe.models.mlps import DenseMLP, MLPParts, find_mlps, matching_parts
+from smartmoe.models.mlp_parts import MLPParts, matching_parts
+from smartmoe.models.mlps import DenseMLP, find_mlps
 from smartmoe.models.stacks import ModelExperts, fill_experts, join
 from smartmoe.routed import routed_layers
 from smartmoe.trace.ranges import span
@@ -26,6 +27,13 @@ class UpcycledMLP(ModelExperts):
         super().__init__(None, num_experts=recipe.num_experts, **layer)
         self.gate = TopKGate(mlp.width, recipe.num_experts, 1, recipe.top_k, normalize=recipe.top_k > 1)
         self.parts, self.recipe = mlp.parts, replace(recipe, layers=None)
+
+    def follows_recipe(self) -> bool:
+        """Whether it still routes as it was built to. A program may have changed or replaced the gate."""
+        gate, top_k = self.gate, self.recipe.top_k
+        if type(gate) is not TopKGate or gate.state_dict().keys() != {"gate.weight"}:
+            return False
+        return (gate.top_k, gate.normalize, gate.score, gate.scale, gate.groups) == (top_k, top_k > 1, "softmax", 1, 1)
 
     def forward(self, x: Tensor) -> Tensor:  # type: ignore[override]
         if torch.compiler.is_dynamo_compiling():

@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import transformers
 from huggingface_hub import split_torch_state_dict_into_shards
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -18,8 +19,12 @@ from transformers import PreTrainedModel
 from transformers.core_model_loading import revert_weight_conversion
 
 from smartmoe.checkpoint.folder import flush
+from smartmoe.models.counterparts import Counterpart, as_counterpart
 from smartmoe.models.files import read_json
-from smartmoe.models.folders import CONFIG, FORMAT_VERSION, REFUSAL, index_name, pointer_key, shards_of, weights_file
+from smartmoe.models.folders import CONFIG, FORMAT_VERSION, index_name, pointer_key, shards_of, weights_file
+from smartmoe.models.modeling_upcycled import REFUSAL
+from smartmoe.models.remote_code import add_remote_code
+from smartmoe.models.upcycle import UpcycledMLP
 
 STAGING = ".saving-"
 
@@ -38,7 +43,9 @@ class Writer:
         save_original_format: bool = True,
     ) -> None:
         self.model, self.staging, self.variant = model, staging, variant
-        self.max_shard_size, self.original_format = max_shard_size, save_original_format
+        self.max_shard_size, self.is_upcycled = max_shard_size, bool(getattr(model.config, "upcycled", None))
+        self.original_format = save_original_format and not self.is_upcycled  # transformers converts no remote code
+        self.counterpart: Counterpart | None = None
         self.shards: list[Path] = []
 
     def add_rest(self, state: dict[str, Tensor]) -> None:
@@ -48,9 +55,21 @@ class Writer:
         (self.staging / index_name({})).unlink(missing_ok=True)
         for path in sorted(self.staging.glob("*.safetensors")):
             self.shards.append(path.rename(self._next_shard()))
+        if self.is_upcycled:
+            settings = self._for_plain_transformers(read_json(self.staging / CONFIG))
+            (self.staging / CONFIG).write_text(json.dumps(settings, indent=2, sort_keys=True))
+
+    def _for_plain_transformers(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """An upcycled model's config, by which transformers builds the same model or else refuses the folder."""
+        layers = [layer for layer in self.model.modules() if isinstance(layer, UpcycledMLP)]
+        if not (hasattr(transformers, settings["architectures"][0]) and all(each.follows_recipe() for each in layers)):
+            return settings | REFUSAL
+        self.counterpart, theirs = as_counterpart(settings) or (None, None)
+        return theirs or add_remote_code(settings, self.staging)
 
     def add(self, state: dict[str, Tensor]) -> None:
         state = revert_weight_conversion(self.model, state) if self.original_format else state
+        state = dict(self.counterpart.saved(state)) if self.counterpart else state
         state = {key: tensor.contiguous() for key, tensor in state.items()}
         split = split_torch_state_dict_into_shards(state, max_shard_size=self.max_shard_size)
         for keys in split.filename_to_tensors.values():
@@ -69,11 +88,10 @@ class Writer:
         index = self.staging / index_name(settings, self.variant)
         self._write_index(index, folder)
         if settings.get("upcycled"):
-            (self.staging / CONFIG).write_text(json.dumps(settings := settings | REFUSAL, indent=2))
             shutil.copy(index, self.staging / index_name({}, self.variant))
         for path in self.staging.iterdir():
             flush(path)
-        for path in self.shards:
+        for path in *self.shards, *self.staging.glob("*.py"):
             path.replace(folder / path.name)
         if (folder / CONFIG).exists() and not self.variant:  # variants share a config
             pending = f"{self.staging.name[1:]}.safetensors.index.json"

@@ -153,7 +153,7 @@ def shifted(model, shift):
     return model
 
 
-@pytest.mark.parametrize("old_kind", ["plain", "ours", "upcycled"])
+@pytest.mark.parametrize("old_kind", ["plain", "ours", "upcycled", "counterpart"])
 def test_at_every_moment_of_a_save_the_folder_opens_as_the_old_model_or_the_new(tmp_path, old_kind):
     """Before each rename and removal the folder is copied, as a kill would leave it. The two configs differ."""
     folder, upcycled = tmp_path / "model", old_kind == "upcycled"
@@ -161,6 +161,8 @@ def test_at_every_moment_of_a_save_the_folder_opens_as_the_old_model_or_the_new(
     def build(experts):
         if upcycled:
             return shifted(smartmoe.replace_mlps(tiny("gpt2"), experts), experts)
+        if old_kind == "counterpart":
+            return shifted(smartmoe.replace_mlps(tiny("llama"), experts), experts)
         tiny("mixtral", num_local_experts=experts).save_pretrained(source := tmp_path / str(experts))
         return (AutoModelForCausalLM if (old_kind, experts) == ("plain", 3) else smartmoe).from_pretrained(source)
 

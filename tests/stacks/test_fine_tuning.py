@@ -107,6 +107,9 @@ def test_an_upcycled_model_trains_as_in_one_process_and_is_balanced(stack, on_tw
     expected = run(stack, upcycled(tmp_path), tmp_path / "reference")
     assert on_two_ranks(train_upcycled, stack, tmp_path)[0] == pytest.approx(expected, rel=1e-3)
     assert_alike(tmp_path, smartmoe.from_pretrained)
+    if DENSE[stack] == "llama":  # the other families' folders need their code, which tests/models runs
+        last = tmp_path / "ours/last"
+        torch.testing.assert_close(*(load(last)(jobs.HELD_OUT).logits for load in (plain, smartmoe.from_pretrained)))
     run(stack, upcycled(tmp_path, router_aux_loss_coef=0), tmp_path / "unbalanced")
     with pytest.raises(AssertionError, match="not close"):
         assert_same_weights(*(smartmoe.from_pretrained(tmp_path / name / "last") for name in ("ours", "unbalanced")))
@@ -141,6 +144,11 @@ def test_dpo_takes_a_saved_upcycled_model_as_its_reference(on_two_ranks, tmp_pat
     upcycled(tmp_path).save_pretrained(tmp_path / "upcycled")
     expected = with_a_spread_reference(tmp_path)
     assert on_two_ranks(with_a_spread_reference, tmp_path)[0] == pytest.approx(expected, rel=1e-3)
+    assert on_two_ranks(with_the_reference_that_trl_opens, tmp_path)[0] == pytest.approx(expected, rel=1e-3)
+
+
+def with_the_reference_that_trl_opens(folder):
+    return run("dpo", smartmoe.from_pretrained(folder / "upcycled"), folder / "opened")
 
 
 def run_example(*arguments):
