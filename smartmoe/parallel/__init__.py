@@ -14,7 +14,7 @@ Averaging gradients
     drift.py             warns if the ranks' dense weights come to differ
 Micro-batches
     interleave.py        `interleave`, and the state of which each micro-batch has its own
-    interleaved_globals.py   that state in other libraries' global variables
+    interleaved_globals.py   that state in torch's global variables
 The optimizer's step
     clipping.py          `clip_grad_norm_`
     scaling.py           `GradScaler`

@@ -1,4 +1,4 @@
-"""What other libraries set for the whole process while a block runs, and a micro-batch of `interleave` may pause in.
+"""What torch sets for the whole process while a block runs, and a micro-batch of `interleave` may pause in.
 
 If two such blocks overlapped, each would see the other's setting, and the one that ends last would leave it for good.
 Few of these have a public way to be saved. A variable that a version lacks is skipped.
@@ -45,10 +45,7 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
 
 
 def global_switches(model: nn.Module | None, layers: Sequence[RoutedExperts]) -> list[Switch]:
-    places: list[tuple[object, str]] = [(module, name) for module, names in GLOBALS.items() for name in names]
-    # Where a compiled model of transformers collects router logits and hidden states.
-    if collector := getattr(sys.modules.get("transformers.utils.output_capturing"), "_active_collector", None):
-        places += [(collector, "compiling"), (collector, "global_var")]
+    places = [(module, name) for module, names in GLOBALS.items() for name in names]
     return [Copied(places), Settings(()), UnchangedModel(model, layers)]
 
 

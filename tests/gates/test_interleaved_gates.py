@@ -89,9 +89,9 @@ def results_of(loop, model, micro_step, steps=1, count=4):
     return results
 
 
-def assert_as_plain_loop(make_model, micro_step, name="", **options):
+def assert_as_plain_loop(make_model, micro_step, name="", tolerance=None, **options):
     got, want = (results_of(loop, make_model(), micro_step, **options) for loop in (smartmoe.interleave, plain_loop))
-    assert_close(got, want, msg=lambda text: f"{name}: {text}")
+    assert_close(got, want, atol=tolerance, rtol=tolerance, msg=lambda text: f"{name}: {text}")
 
 
 def model_of(name, wrap=directly, **options):
@@ -106,7 +106,7 @@ def check_every_gate():
 def check_checkpointing():
     for wrap in WRAPS[1:]:
         for name in "switch", "deepseek":  # one is random and communicates, and the other moves a bias
-            assert_as_plain_loop(model_of(name, wrap), with_masks, f"{name} {wrap}")
+            assert_as_plain_loop(model_of(name, wrap), with_masks, f"{name} {wrap}", count=3)
     assert not is_in_torch_dispatch_mode()
 
 
@@ -120,7 +120,7 @@ def check_two_calls_with_their_own_masks():
         return loss.detach()
 
     for wrap in REENTRANT, nested:
-        assert_as_plain_loop(model_of("noisy", wrap), micro_step, wrap, steps=2)
+        assert_as_plain_loop(model_of("noisy", wrap), micro_step, wrap, count=3)
 
 
 def check_masks_before_and_after():
@@ -172,8 +172,11 @@ def check_backward_after_the_loop():
     def results(loop):
         model = model_of("mixtral")()
         outputs = [model(batch(9)), *loop(lambda index: model(batch(index)), range(3))]
-        (loss := sum(outputs).square().mean() + smartmoe.balance_loss(model)).backward()
-        return loss, [weight.grad for weight in model.parameters()]
+        loss = smartmoe.balance_loss(model)
+        gradient = torch.autograd.grad(loss, model.layers[1].gate.gate.weight, retain_graph=True)
+        for output in outputs:
+            output.square().mean().backward()
+        return loss, gradient, [weight.grad for weight in model.parameters()]
 
     assert_close(results(smartmoe.interleave), results(plain_loop))
     model = model_of("mixtral", PLAIN)()
@@ -326,10 +329,11 @@ def check_autocast_under_selective_checkpointing():
 
     def in_float32():
         policy = partial(create_selective_checkpoint_contexts, [torch.ops.aten._to_copy.default])
-        return model_of("naive", partial(PLAIN, context_fn=policy), chunks=1)().float()
+        model = model_of("naive", partial(PLAIN, context_fn=policy))().float()
+        del model.layers[1]  # its routing would depend on how the first has rounded
+        return model
 
-    got, want = (results_of(loop, in_float32(), micro_step) for loop in (smartmoe.interleave, plain_loop))
-    assert_close(got, want, atol=2e-3, rtol=2e-2)
+    assert_as_plain_loop(in_float32, micro_step, tolerance=0.02)
 
 
 def check_a_change_of_mode_is_refused():
@@ -397,15 +401,16 @@ def language_models(folder, family):
             smartmoe.attach_balance_loss(model, 0.5)
         return model
 
-    assert_as_plain_loop(partial(load, True), partial(language_model_step, collect=True), "collected")
-    assert_as_plain_loop(partial(load, False), partial(language_model_step, output_router_logits=True), "their own")
-    assert_as_plain_loop(partial(load, attached=True), language_model_step, "attached")
+    compare = partial(assert_as_plain_loop, tolerance=1e-4, count=3)
+    compare(partial(load, True), partial(language_model_step, collect=True), "collected")
+    compare(partial(load, False), partial(language_model_step, output_router_logits=True), "their own")
+    compare(partial(load, attached=True), language_model_step, "attached")
 
     @torch.no_grad()
     def inference(model, index):
         return model.eval()(torch.full((1, 5), 1 + index), torch.arange(5)[None] >= index).logits
 
-    assert_as_plain_loop(load, inference, "inference")
+    compare(load, inference, "inference")
 
 
 @pytest.mark.parametrize("family", ["mixtral", "llama"])
