@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from smartmoe.dispatch import select
 from smartmoe.dispatch.call import DTYPES, Call, Meanwhile
 from smartmoe.dispatch.custom_ops import OpaqueModule, like
-from smartmoe.dispatch.history import History
+from smartmoe.dispatch.history import History, recomputing
 from smartmoe.dispatch.settings import Settings
 from smartmoe.experts import ops
 from smartmoe.experts.binding import Stacks, bind, row_dtype
@@ -26,7 +26,7 @@ from smartmoe.experts.stacked import Stacked
 from smartmoe.groups import GroupRef
 from smartmoe.planner.placement import Placement
 from smartmoe.sharded import has_shards
-from smartmoe.trace.ranges import span
+from smartmoe.trace.ranges import forward_span
 from smartmoe.transport.group import ExpertGroup
 
 Run = Callable[[Tensor, Tensor], Tensor]  # a layer's call, from its tokens and scores to its output
@@ -183,7 +183,7 @@ class RoutedExperts(OpaqueModule):
         hooked: Run = run
         for hook in reversed(HOOKS.around_call):
             hooked = partial(hook, self, hooked)
-        with span("forward", layer=layer[0]):
+        with forward_span(self, layer[0], recomputing):
             for prepare in HOOKS.before_call:
                 prepare(self, x)
             return hooked(x, scores)

@@ -9,6 +9,8 @@ events.py      the tables of events that both readers produce
 timeline.py    splits one device's events into communication and compute
 intervals.py   the arithmetic on time intervals that the rest uses
 figures.py     adds up one device's times, in total and for each layer
+steps.py       finds one device's steps and micro-batches
+outlook.py     a typical step's time, and what more overlap would save
 runs.py        gathers the devices of one job
 causes.py      says why communication is exposed, and what to do about it
 summary.py     the report as plain data, which `--json` prints

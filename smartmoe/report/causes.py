@@ -8,16 +8,19 @@ from typing import NamedTuple
 import numpy as np
 
 from smartmoe.report.events import LAST_NS, NONE, groups
-from smartmoe.report.figures import Figures, chunks_by_pass
+from smartmoe.report.figures import Figures, Part, chunks_by_pass
 from smartmoe.report.intervals import Intervals
+from smartmoe.report.outlook import Outlook
 from smartmoe.report.runs import Run
-from smartmoe.report.timeline import Timeline
-from smartmoe.trace.labels import COUNT_EXCHANGE, Label
+from smartmoe.report.timeline import Timeline, is_count_exchange
 
 WELL_HIDDEN = 0.9  # above this share, nothing needs explaining
 WORTH_NAMING = 0.1  # of the exposed time
 NEVER_HIDDEN = 0.95  # exposed at least this much, a transfer takes turns with compute
 IMBALANCED = 1.15  # the slowest device's compute over the mean
+QUEUED = 0.25  # of the time, above which a rank that is ready to run but has no core is short of CPU
+WORTH_DOING, WORTH_INTERLEAVING = 0.03, 0.05  # of a step
+MOST_ADVICE = 3
 
 
 class Cause(NamedTuple):
@@ -29,14 +32,64 @@ class Cause(NamedTuple):
 
 def causes(run: Run) -> list[Cause]:
     """The likely causes, costliest first."""
-    if all(total.exposed < (1 - WELL_HIDDEN) * total.comm for total in run.totals):
+    crowded = short_of_cpu(run)
+    if not crowded and all(total.exposed < (1 - WELL_HIDDEN) * total.comm for total in run.totals):
         return []
-    rules = default_stream, host_sync, one_chunk, imbalance, slow_link, count_exchange, outside_layers
-    least = WORTH_NAMING * mean(total.exposed for total in run.totals)
+    rules = [default_stream, host_sync, one_chunk, imbalance, outside_layers]
+    rules += [] if crowded else [slow_link, count_exchange]  # ranks that queue for a core look like both
+    least = WORTH_NAMING * _exposed(run)
     found = [cause for rule in rules if (cause := rule(run)) and cause.cost > least]
+    found.sort(key=lambda cause: -cause.cost)
+    if crowded:
+        return [crowded, *found]
     if not found and (ends := ramp(run)).cost > least:  # every pipeline has one, so it is news only on its own
         return [ends]
-    return sorted(found, key=lambda cause: -cause.cost)
+    return found
+
+
+def advice(run: Run, found: list[Cause]) -> list[Cause]:
+    """The few things that are worth doing next, with their costs for one step if the trace has steps."""
+    step = run.step
+    if step is None:
+        return found
+    worth = [cause._replace(cost=cause.cost * step.exposed / max(1, _exposed(run))) for cause in found]
+    worth = [cause for cause in worth if cause.cost >= WORTH_DOING * step.time]
+    beyond_schedule = [cause for cause in worth if cause.kind not in ("one chunk", "ramp")]
+    if short_of_cpu(run):
+        worth = beyond_schedule
+    elif step.interleave_saves >= WORTH_INTERLEAVING * step.time:
+        worth = sorted([plain_loop(step), *beyond_schedule], key=lambda cause: -cause.cost)
+    return worth[:MOST_ADVICE]
+
+
+def plain_loop(step: Outlook) -> Cause:
+    finding = "Nothing else computes while a layer waits for the link."
+    start = (
+        "Replace the loop over the micro-batches" if step.micro_batches > 1 else "Cut the batch in two, and run both"
+    )
+    advice = f"{start} with smartmoe.interleave(micro_step, micro_batches, model). "
+    advice += f"That should save about {step.interleave_saves / step.time:.0%} of the step."
+    return Cause("plain loop", step.interleave_saves, finding, advice)
+
+
+def short_of_cpu(run: Run) -> Cause | None:
+    """The ranks queue for cores, or compute on cores that stay busy through most of the exposed time."""
+    if not (run.cores and run.step):
+        return None
+    queued, idle = run.cores
+    exposed = run.step.exposed / run.step.time
+    no_spare_core = run.lines[0].device is None and exposed > max(2 * idle, WORTH_DOING)
+    if queued < QUEUED and not no_spare_core:
+        return None
+    finding = f"The cores are {1 - idle:.0%} busy, and a rank that is ready waits for one {queued:.0%} of the time. "
+    finding += "Transfers look slow because they, or the ranks at their other end, need a core too."
+    advice = "Give each rank a core for each of its threads and one for its transfers, or run fewer ranks on a host. "
+    advice += "Neither more overlap nor a faster link will help before that."
+    return Cause("short of CPU", _exposed(run), finding, advice)
+
+
+def _exposed(run: Run) -> float:
+    return mean(total.exposed for total in run.totals)
 
 
 def _cost(run: Run, blamed: Callable[[Timeline], np.ndarray]) -> float:
@@ -83,13 +136,9 @@ def default_stream(run: Run) -> Cause:
     return Cause("default stream", max(shared, tied), finding, advice)
 
 
-def _is_count_exchange(label: Label) -> bool:
-    return label.name in (COUNT_EXCHANGE, "counts")
-
-
 def _stray_syncs(line: Timeline) -> np.ndarray:
     """The syncs inside a layer, other than the one that its count exchange needs."""
-    return line.syncs[(line.pass_of(line.syncs) != NONE) & ~line.launched_in(line.syncs, _is_count_exchange)]
+    return line.syncs[(line.pass_of(line.syncs) != NONE) & ~line.launched_in(line.syncs, is_count_exchange)]
 
 
 def _stalled_by_sync(line: Timeline) -> np.ndarray:
@@ -117,7 +166,8 @@ def host_sync(run: Run) -> Cause:
 
 
 def _in_one_chunk(line: Timeline) -> np.ndarray:
-    return chunks_by_pass(line)[line.comm_pass] == 1
+    """Interleaved micro-batches are left out, since they hide each other's transfers."""
+    return np.r_[(chunks_by_pass(line)[:-1] == 1) & (line.micro_batch_of_pass == NONE), False][line.comm_pass]
 
 
 def _runs_alone(line: Timeline) -> np.ndarray:
@@ -134,8 +184,8 @@ def one_chunk(run: Run) -> Cause:
         return Cause("one chunk", _cost(run, _runs_alone), finding, advice)
     finding = "Layers send their tokens in one chunk, so the experts wait for all of the dispatch."
     advice = (
-        "Leave overlap and chunks at their defaults. If they are, the cost model found that more chunks would cost "
-        "more than they hide, as with few tokens or a fast link."
+        "If you set overlap=False or chunks=1, remove that. Otherwise the layers found that more chunks would cost "
+        "more than they hide, and only a larger batch changes that."
     )
     return Cause("one chunk", _cost(run, _in_one_chunk), finding, advice)
 
@@ -149,7 +199,7 @@ def _excess(figures: Iterable[Figures]) -> float:
 def _compared(run: Run) -> dict[str, dict[str, Figures]]:
     """The stretches in which the devices work in step: each layer's pass, or else the whole trace."""
     if _has_layers(run):
-        return {str(part): figures for part, figures in run.parts.items() if part.layer is not None}
+        return {run.describe(part): figures for part, figures in run.parts.items() if part.layer is not None}
     return {"this trace": {line.name: total for line, total in zip(run.lines, run.totals)}}
 
 
@@ -173,23 +223,21 @@ def imbalance(run: Run) -> Cause | None:
 
 
 def slow_link(run: Run) -> Cause | None:
+    """The transfers outlast all the other work, so that even a perfect schedule would wait for them."""
+    own = [line.comm[line.comm_pass != NONE] if len(line.passes) else line.comm for line in run.lines]
     # The device with the shortest transfers waits least for the other ranks, so it shows the link itself.
-    pairs = {
-        where: (min(figures.values(), key=lambda each: each.comm), max(each.compute for each in figures.values()))
-        for where, figures in _compared(run).items()
-    }
-    beyond = {where: max(0, least.comm - compute) for where, (least, compute) in pairs.items()}
-    worst = max(beyond, key=beyond.__getitem__)
-    if not beyond[worst]:
+    wire, line = min(zip((Intervals.of(comm).length for comm in own), run.lines), key=lambda pair: pair[0])
+    compute = max(total.compute for total in run.totals)
+    if wire <= compute:
         return None
-    least, compute = pairs[worst]
-    rate = f" at {least.sent / least.comm:.3g} GB/s" if least.sent else ""
-    finding = f"In {worst}, transfers take {least.comm / 1e6:.2f} ms{rate}, "
+    sent = sum(figures[line.name].sent for figures in run.parts.values() if line.name in figures)
+    rate = f", at {sent / wire:.3g} GB/s" if sent else ""
+    finding = f"Transfers take {wire / 1e6:.2f} ms of the trace{rate}, "
     finding += f"and there are only {compute / 1e6:.2f} ms of compute to hide them."
-    advice = "No schedule hides the rest. Send fewer bytes"
+    advice = "No schedule hides the difference. Send fewer bytes"
     advice += " (bfloat16, or wire_bits=8)" if _has_layers(run) else ""
     advice += ", keep the group inside one node, or check the link with `torchrun -m smartmoe doctor`."
-    return Cause("slow link", sum(beyond.values()), finding, advice)
+    return Cause("slow link", wire - compute, finding, advice)
 
 
 def count_exchange(run: Run) -> Cause:
@@ -198,18 +246,20 @@ def count_exchange(run: Run) -> Cause:
         "Look before the layer for what makes one rank late: data loading, logging or batches of unequal size. "
         "With few tokens it is the link's latency, and a larger batch spreads that."
     )
-    cost = _cost(run, lambda line: line.launched_in(line.comm, _is_count_exchange))
+    cost = _cost(run, lambda line: line.launched_in(line.comm, is_count_exchange))
     return Cause("count exchange", cost, finding, advice)
 
 
 def outside_layers(run: Run) -> Cause | None:
     others = {part: figures.values() for part, figures in run.parts.items() if part.layer is None}
+    others.pop(Part(None, "counts"), None)
     if not (others and _has_layers(run)):
         return None
     worst = max(others, key=lambda part: sum(each.exposed for each in others[part]))
-    finding = f"Communication outside the MoE layers is exposed, most of all {worst}."
+    finding = f"Communication outside the MoE layers is exposed, most of all {worst.name}."
     advice = "If it reduces gradients, do that in buckets during backward, or once in several batches."
-    return Cause("outside the layers", _cost(run, lambda line: line.comm_pass == NONE), finding, advice)
+    cost = _cost(run, lambda line: (line.comm_pass == NONE) & ~line.launched_in(line.comm, is_count_exchange))
+    return Cause("outside the layers", cost, finding, advice)
 
 
 def _at_either_end(line: Timeline) -> np.ndarray:
@@ -220,6 +270,10 @@ def _at_either_end(line: Timeline) -> np.ndarray:
 
 
 def ramp(run: Run) -> Cause:
+    if run.step and run.step.interleaved:
+        finding = "Micro-batches hide each other's transfers, but less so at the start and at the end of a step."
+        advice = "Use more micro-batches in a step."
+        return Cause("ramp", _cost(run, lambda line: line.comm_pass != NONE), finding, advice)
     finding = "The pipeline works, but its first dispatch and last combine have too little to hide behind."
     advice = "More chunks shorten both, at the price of smaller matrix products. Shared experts also fill the gap."
     return Cause("ramp", _cost(run, _at_either_end), finding, advice)

@@ -9,19 +9,18 @@ import numpy as np
 
 from smartmoe.report.events import NONE, groups
 from smartmoe.report.intervals import Intervals
-from smartmoe.report.timeline import Timeline
-from smartmoe.trace.labels import PASSES, START
+from smartmoe.report.timeline import KINDS, Timeline
+from smartmoe.trace.labels import CPU, START
+
+SHORTEST_CPU_READING = 50_000_000  # ns; Linux counts idle time in ticks of 10 ms
 
 
 class Part(NamedTuple):
     layer: int | None
-    name: str  # "forward" or "backward" of a layer, or else the name of a kernel or collective
+    name: str  # the kind of a layer's pass, or else the name of a kernel or collective
 
-    def order(self) -> tuple[bool, int, bool, str]:
-        return self.layer is None, self.layer or 0, self.name != PASSES[0], self.name
-
-    def __str__(self) -> str:
-        return self.name if self.layer is None else f"layer {self.layer} {self.name}"
+    def order(self) -> tuple[bool, int, int, str]:
+        return self.layer is None, self.layer or 0, 0 if self.layer is None else KINDS.index(self.name), self.name
 
 
 @dataclass
@@ -47,7 +46,26 @@ def chunks_by_pass(line: Timeline) -> np.ndarray:
 
 
 def in_total(line: Timeline) -> Figures:
-    return Figures(Intervals.of(line.comm).length, line.exposed(line.comm), line.computing.length)
+    slots = int(line.trace.fact(line.ranges, "slots").sum())
+    return Figures(Intervals.of(line.comm).length, line.exposed(line.comm), line.computing.length, slots=slots)
+
+
+class Cores(NamedTuple):
+    queued: float  # the share of the time in which the rank's threads were ready to run, but had no core
+    idle: float  # the share of the time in which its mean core had nothing to do
+
+
+def cores_of(line: Timeline) -> Cores | None:
+    """None if the trace has no readings of the CPU clocks, or covers too few of their ticks."""
+    marks = line.ranges_named(CPU)
+    if not len(marks) or (elapsed := int(marks["start"][-1] - marks["start"][0])) < SHORTEST_CPU_READING:
+        return None
+    running, queued, idle = (line.trace.fact(marks, key) for key in ("running", "queued", "idle"))
+    order = np.argsort(marks["thread"], kind="stable")
+    ran, waited = np.diff(running[order]), np.diff(queued[order])
+    same_thread = (np.diff(marks["thread"][order]) == 0) & (ran >= 0) & (waited >= 0)
+    ran, waited = ran[same_thread].sum(), waited[same_thread].sum()
+    return Cores(float(waited / max(1, ran + waited)), float(np.clip((idle[-1] - idle[0]) / elapsed, 0, 1)))
 
 
 def by_part(line: Timeline) -> dict[Part, Figures]:
@@ -56,8 +74,7 @@ def by_part(line: Timeline) -> dict[Part, Figures]:
 
 def _of_layers(line: Timeline) -> dict[Part, Figures]:
     trace = line.trace
-    backward = trace.labelled(line.passes, lambda label: label.name == PASSES[1])
-    part_of_pass = np.r_[2 * np.abs(trace.fact(line.passes, "layer")) + backward, NONE]
+    part_of_pass = np.r_[len(KINDS) * line.layers + line.kinds, NONE]
     chunks = chunks_by_pass(line)
     slots = trace.fact(line.ranges, "slots")
     sent = trace.fact(line.ranges, "bytes") * trace.labelled(line.ranges, lambda label: label.stage == START)
@@ -71,9 +88,9 @@ def _of_layers(line: Timeline) -> dict[Part, Figures]:
         )
     )
     return {
-        Part(part // 2, PASSES[part % 2]): Figures(
+        Part(part // len(KINDS), KINDS[part % len(KINDS)]): Figures(
             comm=Intervals.of(line.comm[comm[part]]).length,
-            exposed=line.exposed(line.comm[comm[part]]),
+            exposed=line.exposed(line.unpaused(line.comm[comm[part]])),
             compute=Intervals.of(line.compute[compute[part]]).length,
             calls=len(calls),
             chunks=int(chunks[calls].max()),

@@ -54,6 +54,17 @@ class Intervals:
         kept = (self.covers(start, end) > 0) & (other.covers(start, end) == 0)
         return Intervals.union(start[kept], end[kept])
 
+    def cut_out_of(self, events: np.ndarray) -> np.ndarray:
+        """The pieces of the events that lie outside this set."""
+        gap_start, gap_end = np.r_[-LAST_NS, self.end], np.r_[self.start, LAST_NS]
+        first = np.searchsorted(gap_end, events["start"], side="right")
+        counts = np.maximum(np.searchsorted(gap_start, events["end"]) - first, 0)
+        gaps = np.repeat(first - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())
+        pieces = np.repeat(events, counts)
+        pieces["start"] = np.maximum(pieces["start"], gap_start[gaps])
+        pieces["end"] = np.minimum(pieces["end"], gap_end[gaps])
+        return pieces
+
 
 class Nesting:
     """Finds the range that was open on a thread when that thread launched an event."""

@@ -21,13 +21,13 @@ from smartmoe.report.events import (
     groups,
     launched_by,
 )
-from smartmoe.trace.labels import PREFIX
+from smartmoe.trace.labels import OPTIMIZER_STEP, PREFIX
 
 KERNELS = {"kernel", "Kernel"}  # the capitalised categories are those of torch 1.x
 CALLS = {"cuda_runtime", "cuda_driver", "Runtime"}
 HOST = {"cpu_op", "user_annotation", "Operator"}
-# Arithmetic has a namespace, such as aten. Autograd's nodes do not count, because they can hold a wait.
-OPERATOR = re.compile(r"(?!_?c10d|autograd::|torch::|profiler::|fsdp::|FSDP::)\w+::\w+$")
+# Arithmetic has a namespace, such as aten. Autograd's nodes and our operators can hold a wait, so do not count.
+OPERATOR = re.compile(r"(?!_?c10d|autograd::|torch::|profiler::|fsdp::|FSDP::|smartmoe::)\w+::\w+$")
 LAST_US = 2**52
 SIGNATURE = re.compile(r'"traceEvents"|"deviceProperties"|"distributedInfo"|"ph"\s*:\s*"[A-Za-z]"')
 
@@ -39,6 +39,7 @@ class _Collector:
         self.names: dict[str, int] = defaultdict(count().__next__)
         self.ids: dict[object, int] = defaultdict(count().__next__)  # a pid or tid can be text
         self.kernels, self.calls, self.ranges, self.operators, self.collectives = (array("q") for _ in range(5))
+        self.optimizer_steps = array("q")
         self.torch_runs_nccl = False
 
     def take(self, event: dict[str, Any]) -> dict[str, Any] | None:
@@ -60,6 +61,8 @@ class _Collector:
     def _take_host(self, event: dict[str, Any], name: str) -> None:
         if name.startswith(PREFIX):
             self._add(self.ranges, event, name.removeprefix(PREFIX))
+        elif name.startswith("Optimizer.step#"):
+            self._add(self.optimizer_steps, event, OPTIMIZER_STEP)
         elif name.startswith("gloo:"):
             self._add(self.collectives, event, name)
         elif OPERATOR.match(name):
@@ -106,6 +109,8 @@ def _parse(text: str) -> Trace:
         raise TraceError(f"an event is not as the PyTorch profiler writes it ({error!r})") from error
     if not ("traceEvents" in top if isinstance(top, dict) else top and None in top):  # `take` turns events into None
         raise TraceError("this JSON has no traceEvents, so it is not a PyTorch profiler trace")
+    if found.ranges:  # other programs have no ranges, and are known by that
+        found.ranges += found.optimizer_steps
     tables = found.kernels, found.calls, found.ranges, found.operators, found.collectives
     kernels, calls, ranges, operators, collectives = (finished(np.frombuffer(table, EVENT)) for table in tables)
     trace = Trace(

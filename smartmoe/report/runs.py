@@ -10,7 +10,8 @@ from pathlib import Path
 
 from smartmoe.report import files
 from smartmoe.report.events import NoCommunication
-from smartmoe.report.figures import Figures, Part, by_part, in_total
+from smartmoe.report.figures import Cores, Figures, Part, by_part, cores_of, in_total
+from smartmoe.report.outlook import Outlook, outlook
 from smartmoe.report.timeline import COMM_KERNELS, Timeline, timelines
 
 
@@ -40,6 +41,28 @@ class Run:
             for part, figures in by_part(line).items():
                 parts[part][line.name] = figures
         return {part: parts[part] for part in sorted(parts, key=Part.order)}
+
+    @cached_property
+    def modules(self) -> dict[int, str]:
+        return {layer: name for line in self.lines for layer, name in line.modules.items()}
+
+    def describe(self, part: Part) -> str:
+        if part.layer is None:
+            return part.name
+        module = f" ({self.modules[part.layer]})" if part.layer in self.modules else ""
+        return f"layer {part.layer}{module} {part.name}"
+
+    @cached_property
+    def cores(self) -> Cores | None:
+        """Those of the rank that is shortest of them."""
+        known = [cores for line in self.lines if (cores := cores_of(line))]
+        return Cores(max(each.queued for each in known), min(each.idle for each in known)) if known else None
+
+    @cached_property
+    def step(self) -> Outlook | None:
+        """None for a program without smartmoe's layers."""
+        on_cpus = self.lines[0].device is None
+        return outlook(self.lines, self.cores.idle if self.cores and on_cpus else 1)
 
 
 def load(paths: Iterable[Path], comm_kernels: str | None = None) -> list[Run]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from smartmoe.report.causes import causes
+from smartmoe.report.causes import Cause, advice, causes
 from smartmoe.report.figures import Figures, Part
 from smartmoe.report.intervals import Intervals
+from smartmoe.report.outlook import Outlook
 from smartmoe.report.runs import Run
 from smartmoe.report.timeline import Timeline
 
@@ -17,29 +18,46 @@ MS = 1e6
 
 def summarise(runs: Sequence[Run]) -> dict[str, list[Row]]:
     """Lists of flat rows. Each row's `run` is a position in `runs`."""
-    summary: dict[str, list[Row]] = {key: [] for key in ("runs", "devices", "layers", "other", "causes", "notes")}
+    summary: dict[str, list[Row]] = {}
     for index, run in enumerate(runs):
         for key, rows in _rows(run).items():
-            summary[key] += [{"run": index} | row for row in rows]
+            summary.setdefault(key, []).extend({"run": index} | row for row in rows)
     return summary
 
 
 def _rows(run: Run) -> dict[str, list[Row]]:
     totals = {line.name: total for line, total in zip(run.lines, run.totals)}
-    parts = [_part(part, figures) for part, figures in run.parts.items()]
+    parts = [_part(run, part) for part in run.parts]
+    found, loads = causes(run), _loads(totals)
     whole = {"name": run.name, "slowest": _slowest(totals), "kernel_ms": _kernel_ms(run.lines)}
     whole["compute_ms"] = sum(total.compute for total in run.totals) / MS
     return {
         "runs": [whole | _times(run.totals)],
-        "devices": [_device(line, totals[line.name]) for line in run.lines],
+        "steps": [_step(run.step)] if run.step else [],
+        "devices": [_device(line, totals[line.name]) | {"load": loads.get(line.name)} for line in run.lines],
         "layers": [row for row in parts if "layer" in row],
         "other": [row for row in parts if "layer" not in row],
-        "causes": [
-            {"cause": cause.kind, "exposed_ms": cause.cost / MS, "finding": cause.finding, "advice": cause.advice}
-            for cause in causes(run)
-        ],
+        "causes": [_cause(cause) for cause in found],
+        "advice": [_cause(cause) for cause in advice(run, found)],
         "notes": [{"note": note} for note in dict.fromkeys(note for line in run.lines for note in line.trace.notes)],
     }
+
+
+def _step(step: Outlook) -> Row:
+    counts = {"steps": step.steps, "micro_batches": step.micro_batches, "interleaved": step.interleaved}
+    times = "compute", "exposed", "hiding_saves", "interleave_saves"
+    return counts | {"step_ms": step.time / MS} | {f"{name}_ms": getattr(step, name) / MS for name in times}
+
+
+def _cause(cause: Cause) -> Row:
+    return {"cause": cause.kind, "exposed_ms": cause.cost / MS, "finding": cause.finding, "advice": cause.advice}
+
+
+def _loads(figures: Mapping[str, Figures]) -> dict[str, float]:
+    """The tokens that each device's experts served, over the mean."""
+    total = sum(each.slots for each in figures.values())
+    known = total > 0 and len(figures) > 1
+    return {name: each.slots * len(figures) / total for name, each in figures.items() if known}
 
 
 def _kernel_ms(lines: Sequence[Timeline]) -> float | None:
@@ -73,10 +91,12 @@ def _device(line: Timeline, total: Figures) -> Row:
     )
 
 
-def _part(part: Part, figures: Mapping[str, Figures]) -> Row:
+def _part(run: Run, part: Part) -> Row:
     """Times are those of the mean device, summed over the calls."""
+    figures = run.parts[part]
     times = {"calls": max(each.calls for each in figures.values())} | _times(figures.values(), over=len(figures))
     if part.layer is None:
         return {"name": part.name} | times
     chunks = max(each.chunks for each in figures.values())
-    return {"layer": part.layer, "pass": part.name, "chunks": chunks} | times | {"slowest": _slowest(figures)}
+    which = {"layer": part.layer, "module": run.modules.get(part.layer), "pass": part.name, "chunks": chunks}
+    return which | times | {"slowest": _slowest(figures), "load": max(_loads(figures).values(), default=None)}

@@ -3,13 +3,19 @@
 With neither attached, a call only checks that, and makes nothing.
 """
 
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 
 import torch
 import torch.distributed as dist
+from torch import nn
+from torch.autograd import profiler
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from smartmoe.trace import cores, labels
 from smartmoe.trace.labels import DOMAIN, PASSES, PREFIX, spell
+from smartmoe.trace.names import module_name
 
 try:
     import nvtx
@@ -18,12 +24,16 @@ except ImportError:  # only Nsight Systems needs it
 
 # A tool attaches when the process starts, or never.
 _NSIGHT = nvtx is not None and nvtx.enabled() and isinstance(nvtx.get_domain(DOMAIN), nvtx.Domain)
-_profiling = torch.autograd._profiler_enabled  # torch has no public way to ask
 _NOTHING = nullcontext()
 
 
 def recording() -> bool:
-    return _NSIGHT or _profiling()
+    return _NSIGHT or profiling()
+
+
+def profiling() -> bool:
+    """Whether any thread has started the PyTorch profiler."""
+    return profiler._is_profiler_enabled  # torch has no public way to ask
 
 
 def span(name: str, **facts: int) -> AbstractContextManager[object]:
@@ -33,6 +43,43 @@ def span(name: str, **facts: int) -> AbstractContextManager[object]:
     if name in PASSES and dist.is_initialized():
         facts["rank"] = dist.get_rank()  # Nsight knows processes, not ranks
     return labelled(spell(name, facts))
+
+
+def mark(name: str, **facts: int) -> None:
+    with span(name, **facts):
+        pass
+
+
+def forward_span(layer: nn.Module, number: int, recomputing: Callable[[], bool]) -> AbstractContextManager[object]:
+    """The range round a layer's forward, with what the report needs to name the layer and to find the steps."""
+    return _described_forward(layer, number, recomputing()) if recording() else _NOTHING
+
+
+@contextmanager
+def _described_forward(layer: nn.Module, number: int, recomputed: bool) -> Iterator[None]:
+    if cores.is_due():
+        mark_cores()
+    with ExitStack() as stack:
+        if name := module_name(layer):
+            stack.enter_context(labelled(labels.spell_module(name)))
+        if recomputed:
+            stack.enter_context(span(labels.RECOMPUTE))
+        with span(PASSES[0], layer=number):
+            if not any(each.is_leaf and each.grad is not None for each in layer.parameters()):
+                mark(labels.NO_GRADIENTS)
+            yield
+
+
+def mark_cores() -> None:
+    if clocks := cores.read():
+        mark(labels.CPU, **clocks)
+
+
+def warn_if_threads_are_missed() -> None:
+    """Call this before work moves to other threads. Torch cannot make a running profiler follow it there."""
+    if torch.autograd._profiler_enabled():  # only true of a profiler that is bound to this thread
+        mark(labels.THREADS_MISSED)
+        warnings.warn(labels.ALL_THREADS_ADVICE, stacklevel=3)
 
 
 @contextmanager
@@ -56,3 +103,7 @@ def open_range(label: str) -> Callable[[], None]:
         closed.set_result(None)
 
     return close
+
+
+if _NSIGHT:  # the PyTorch profiler marks an optimizer's steps itself
+    register_optimizer_step_post_hook(lambda *_: mark(labels.OPTIMIZER_STEP))

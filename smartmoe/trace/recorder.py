@@ -9,12 +9,13 @@ from pathlib import Path
 import torch
 
 from smartmoe.groups import rank_and_size
+from smartmoe.trace import ranges
 
 
 @contextmanager
 def record(folder: str | os.PathLike[str]) -> Iterator[None]:
     """Write a PyTorch profiler trace of the block to `folder/rank{r}.json`, in place of an earlier recording."""
-    if torch.autograd._profiler_enabled():
+    if ranges.profiling():
         raise RuntimeError("record() cannot run inside another profiler; `smartmoe report` reads that one's trace too")
     rank, world_size = rank_and_size()
     path = _trace_of(rank, folder)
@@ -23,10 +24,13 @@ def record(folder: str | os.PathLike[str]) -> Iterator[None]:
     if rank == 0:  # ranks of an earlier, larger job would pass for part of this one
         for stale in takewhile(Path.exists, (_trace_of(other, folder) for other in count(world_size))):
             stale.unlink(missing_ok=True)
-    profiler = torch.profiler.profile()
+    all_threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)  # for `interleave`
+    profiler = torch.profiler.profile(experimental_config=all_threads)
     profiler.start()
     try:
+        ranges.mark_cores()
         yield
+        ranges.mark_cores()
     finally:
         profiler.stop()
         profiler.export_chrome_trace(str(path))

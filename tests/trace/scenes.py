@@ -19,7 +19,7 @@ CREATE TABLE TARGET_INFO_CUDA_STREAM (streamId, processId, flag);
 
 
 class Rank:
-    """One process with one GPU and one thread."""
+    """One process with one GPU and one thread. A range may name another thread, in a fourth field."""
 
     def __init__(self, rank=0, gpu=None, blocking_streams=False):
         self.rank, self.gpu, self.blocking_streams = rank, rank if gpu is None else gpu, blocking_streams
@@ -74,9 +74,11 @@ class Rank:
         for call, (name, start, end) in enumerate(self.calls):
             args = {"correlation": call}
             yield host | {"cat": "cuda_runtime", "name": name, "ts": start, "dur": end - start, "args": args}
-        for name, start, end in self.ranges:
+        for name, start, end, *thread in self.ranges:
+            name = "Optimizer.step#SGD.step" if name == "optimizer step" else f"smartmoe: {name}"
+            place = host | {"tid": host["tid"] + 100 * sum(thread)}
             for category in "user_annotation", "gpu_user_annotation":
-                yield host | {"cat": category, "name": f"smartmoe: {name}", "ts": start, "dur": end - start}
+                yield place | {"cat": category, "name": name, "ts": start, "dur": end - start}
         if not self.blocking_streams:
             yield host | {"cat": "user_annotation", "name": "nccl:all_to_all", "ts": 0, "dur": 1}
 
@@ -116,7 +118,8 @@ def as_nsys(folder, *ranks):
                 "NVTX_EVENTS", [(0, None, 75, n, thread, None, i) for n, i in (("smartmoe", ours), ("NCCL", theirs))]
             )
             insert("NVTX_EVENTS", [(0, 10**12, 59, "forward layer=9", thread, None, theirs)])
-            insert("NVTX_EVENTS", ((a * 1000, b * 1000, 59, None, thread, string(n), ours) for n, a, b in rank.ranges))
+            ranges = ((a * 1000, b * 1000, 59, None, thread + sum(t), string(n), ours) for n, a, b, *t in rank.ranges)
+            insert("NVTX_EVENTS", ranges)
             insert("TARGET_INFO_CUDA_STREAM", ((s, pid, 1 if rank.blocking_streams else 2) for s in (COMPUTE, COMM)))
         insert("StringIds", ((index, text) for text, index in strings.items()))
     return path

@@ -65,6 +65,16 @@ def test_one_set_of_intervals_without_another(seed):
 
 
 @pytest.mark.parametrize("seed", range(20))
+def test_each_event_keeps_its_pieces_outside_a_set(seed):
+    rng, events = random.Random(seed), no_events(8)
+    spans, cut = random_spans(rng, 8), random_spans(rng, rng.randrange(12))
+    events["name"], (events["start"], events["end"]) = range(8), zip(*spans)
+    pieces = Intervals.union(*np.array(cut, int).reshape(-1, 2).T).cut_out_of(events)
+    for name, span in enumerate(spans):
+        assert ticks(pieces[pieces["name"] == name][["start", "end"]].tolist()) == ticks([span]) - ticks(cut)
+
+
+@pytest.mark.parametrize("seed", range(20))
 def test_the_innermost_range_is_the_last_to_start_on_that_thread(seed):
     rng, ranges = random.Random(seed), no_events(12)
     ranges["start"] = rng.sample(range(60), 12)

@@ -11,7 +11,7 @@ from rich.console import Console
 from smartmoe.report import runs, summary, tables
 from smartmoe.text import printable
 
-HELP = "Say how much of a job's communication is hidden behind compute, and why the rest is not."
+HELP = "Say how long a job's step takes, how much of its communication is hidden, and what to do next."
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -1,0 +1,67 @@
+"""What a real loop leaves in a trace without the user's help: names, steps and recomputation."""
+
+import copy
+import time
+
+import pytest
+import torch
+from ranks import on_ranks
+from scenes import report
+from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.utils.checkpoint import checkpoint
+
+import smartmoe
+from smartmoe.trace import cores, ranges
+
+ODD_NAME = 'a "b"\\ [red] 100%41 é\n'
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        moe = smartmoe.FMoETransformerMLP(1, 8, 8, world_size=2, chunks=1, shadow=False)
+        self.blocks = nn.ModuleDict({ODD_NAME: moe, "last": checkpoint_wrapper(nn.Sequential(copy.deepcopy(moe)))})
+
+    def forward(self, x):
+        return self.blocks["last"](checkpoint(self.blocks[ODD_NAME], x, use_reentrant=True))
+
+
+def three_loops(folder):
+    model = Model()
+    optimizer, x = torch.optim.SGD(model.parameters()), torch.randn(16, 8, requires_grad=True)
+    model(x).sum().backward()
+    for name, update in ("optimizer", optimizer.step), ("none", lambda: None):
+        with smartmoe.record(folder / name):
+            for _ in range(2):
+                model.zero_grad(set_to_none=name == "none")
+                for _ in range(3):
+                    model(x).sum().backward()
+                update()
+    with smartmoe.record(folder / "inference"), torch.no_grad():
+        for _ in range(4):
+            model(x)
+
+
+def test_names_steps_and_recomputation(tmp_path):
+    on_ranks(2, three_loops, tmp_path)
+    summary = report(*(tmp_path / name for name in ("optimizer", "none", "inference")))
+    assert [(row["steps"], row["micro_batches"]) for row in summary["steps"]] == [(2, 3), (2, 3), (4, 1)]
+    assert [(row["module"], row["pass"], row["calls"]) for row in summary["layers"] if row["run"] == 0] == [
+        (name, kind, 6)
+        for name in (f"blocks.{ODD_NAME}", "blocks.last.0")
+        for kind in ("forward", "recompute", "backward")
+    ]
+    assert summary["notes"] == summary["other"] == []
+
+
+def test_with_no_profiler_a_layer_looks_up_nothing(monkeypatch):
+    for owner, name in (ranges, "module_name"), (cores, "is_due"):
+        monkeypatch.setattr(owner, name, lambda *_: pytest.fail("looked up"))
+    nn.Sequential(smartmoe.FMoETransformerMLP(2, 8, 8, world_size=1))(torch.randn(4, 8))
+
+
+@pytest.mark.skipif(not cores.read(), reason="this system does not say how long a thread waits for a core")
+def test_the_cpu_clocks_are_in_nanoseconds():
+    before, clocks, after = time.thread_time_ns(), cores.read(), time.thread_time_ns()
+    assert before <= clocks["running"] <= after and clocks.keys() == {"running", "queued", "idle"}
