@@ -16,6 +16,7 @@ from smartmoe.parallel.experts import live_spread_layers, spread_layers
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered
 from smartmoe.parallel.interleaved_globals import global_switches
 from smartmoe.routed import RoutedExperts
+from smartmoe.trace.ranges import warn_if_threads_are_missed
 from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.together import device_of
@@ -49,6 +50,7 @@ def interleave(
     require_equal_counts(len(items), in_flight, ep_groups, layers)
     if min(len(items), in_flight) < 2:
         return [micro_step(item) for item in items]
+    warn_if_threads_are_missed()
     return Ring(micro_step, items, in_flight, switches(model, layers), ep_groups[0]).run()
 
 

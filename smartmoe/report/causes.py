@@ -73,13 +73,14 @@ def plain_loop(step: Outlook) -> Cause:
 
 
 def short_of_cpu(run: Run) -> Cause | None:
-    """The ranks queue for cores, or compute on cores that stay busy through most of the exposed time."""
     if not (run.cores and run.step):
         return None
-    queued, idle = run.cores
-    exposed = run.step.exposed / run.step.time
-    no_spare_core = run.lines[0].device is None and exposed > max(2 * idle, WORTH_DOING)
-    if queued < QUEUED and not no_spare_core:
+    (queued, idle), step = run.cores, run.step
+    if run.lines[0].device is None:  # the cores may also be too busy with the transfers to compute beside them
+        short = queued >= QUEUED or step.exposed > max(2 * idle, WORTH_DOING) * step.time
+    else:  # a late host matters only if its GPU runs out of work
+        short = queued >= QUEUED and step.compute + step.exposed < (1 - WORTH_DOING) * step.time
+    if not short:
         return None
     finding = f"The cores are {1 - idle:.0%} busy, and a rank that is ready waits for one {queued:.0%} of the time. "
     finding += "Transfers look slow because they, or the ranks at their other end, need a core too."

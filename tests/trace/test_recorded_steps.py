@@ -2,6 +2,7 @@
 
 import copy
 import time
+import warnings
 
 import pytest
 import torch
@@ -53,6 +54,40 @@ def test_names_steps_and_recomputation(tmp_path):
         for kind in ("forward", "recompute", "backward")
     ]
     assert summary["notes"] == summary["other"] == []
+
+
+def interleaved_steps(folder):
+    model, batches = Model(), [torch.randn(16, 8, requires_grad=True) for _ in range(3)]
+
+    def two_steps():
+        for _ in range(2):
+            smartmoe.interleave(lambda x: model(x).sum().backward(), batches, model)
+
+    two_steps()
+    name = f"rank{torch.distributed.get_rank()}.json"
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*profile_all_threads")
+        with smartmoe.record(folder / "record"):
+            two_steps()
+        all_threads = torch.profiler._ExperimentalConfig(profile_all_threads=True)
+        with torch.profiler.profile(experimental_config=all_threads) as profiler:
+            two_steps()
+    profiler.export_chrome_trace(str(folder / "all" / name))
+    with pytest.warns(match="profile_all_threads=True"), torch.profiler.profile() as profiler:
+        two_steps()
+    profiler.export_chrome_trace(str(folder / "one" / name))
+
+
+def test_interleaved_micro_batches_are_recorded_or_the_user_is_told_how(tmp_path):
+    for name in "all", "one":
+        (tmp_path / name).mkdir()
+    on_ranks(2, interleaved_steps, tmp_path)
+    for name in "record", "all":
+        summary = report(tmp_path / name)
+        assert [(row["steps"], row["micro_batches"], row["interleaved"]) for row in summary["steps"]] == [(2, 3, True)]
+        assert [row["calls"] for row in summary["layers"]] == [6] * 6 and summary["notes"] == []
+        assert {row["module"] for row in summary["layers"]} == {f"blocks.{ODD_NAME}", "blocks.last.0"}
+    assert "profile_all_threads=True" in report(tmp_path / "one")["notes"][0]["note"]
 
 
 def test_with_no_profiler_a_layer_looks_up_nothing(monkeypatch):

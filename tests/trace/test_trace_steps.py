@@ -178,3 +178,12 @@ def test_the_picture_labels_a_whole_step_and_names_stay_text(tmp_path, capsys):
     for kind in "forward", "recompute", "backward":
         assert texts.count(f"{shown} {kind}") == 2
     assert {"micro-batch 0", "micro-batch 1"} <= set(texts) and any("rank 0: 240.0 ms" in text for text in texts)
+
+
+@pytest.mark.parametrize("gap, short", [(0, False), (5000, True)])
+def test_a_gpus_host_is_short_of_cpu_only_if_the_gpu_waits_for_it(tmp_path, gap, short):
+    rank, at = Rank(), 0
+    for _ in range(3):
+        at = rank.layer(at, work=10 * MS) - 100 + gap
+    rank.ranges += [("cpu running=0 queued=0 idle=0", 0, 0), ("cpu running=9 queued=9 idle=0", at, at)]
+    assert ("short of CPU" in causes_in(report(as_kineto(tmp_path, rank)))) == short
