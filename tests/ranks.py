@@ -3,10 +3,12 @@
 import multiprocessing
 import os
 import socket
+import sys
 import tempfile
 import time
 import traceback
 from datetime import timedelta
+from importlib import import_module
 from multiprocessing.connection import wait
 
 import torch
@@ -41,6 +43,8 @@ def serve(pipe, rank):
             pipe.send((False, traceback.format_exc()))
         pipe.recv()  # every rank has finished
         dist.destroy_process_group()
+        if "torch.distributed.tensor" in sys.modules:  # it would take the next job's meshes for equal ones of this job
+            import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
 
 class Ranks:

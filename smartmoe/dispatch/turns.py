@@ -18,6 +18,8 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from functools import partial
 from typing import Any
 
+import torch
+
 from smartmoe.dispatch.threads import ThreadState, Worker
 from smartmoe.trace.ranges import span
 from smartmoe.transport.caller import THIS_THREAD, Caller
@@ -135,6 +137,36 @@ class MicroBatch(Caller):
                 self.ring.fail(error)
                 raise
             return result
+
+
+class Alone(MicroBatch):
+    """A micro-batch of the plain loop, which runs in the caller's thread."""
+
+    takes_turns = False
+    thread, before_step, hand_over = Caller.thread, Caller.before_step, Caller.hand_over
+
+    def __init__(self, index: int, count: int) -> None:
+        self.index, self.count, self.is_last = index, count, index == count - 1
+
+    def wait_for_earlier(self) -> None:
+        """They have ended."""
+
+
+def run_in_order(micro_step: Callable[[Any], Any], items: Sequence[Any], switches: Sequence[Switch]) -> list[Any]:
+    """The plain loop within `switches`. Backward stays in this thread, where they find the micro-batch."""
+
+    def run(micro_batch: Alone) -> Any:
+        with ExitStack() as stack:
+            THIS_THREAD.caller = micro_batch
+            stack.callback(delattr, THIS_THREAD, "caller")
+            for switch in switches:
+                stack.enter_context(switch.running(micro_batch))
+            return micro_step(items[micro_batch.index])
+
+    with torch.autograd.set_multithreading_enabled(False), ExitStack() as stack:
+        for switch in switches:
+            stack.enter_context(switch.around_all())
+        return [run(Alone(index, len(items))) for index in range(len(items))]
 
 
 def current() -> MicroBatch | None:

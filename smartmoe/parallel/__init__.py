@@ -15,6 +15,9 @@ Averaging gradients
 Micro-batches
     interleave.py        `interleave`, and the state of which each micro-batch has its own
     interleaved_globals.py   that state in torch's global variables
+    interleaved_ddp.py   lets DDP reduce once, in the last micro-batch's backward
+    interleaved_fsdp.py  lets the micro-batches share FSDP2's gathered parameters
+    overrides.py         changes torch's classes for those two, while `interleave` runs
 The optimizer's step
     clipping.py          `clip_grad_norm_`
     scaling.py           `GradScaler`

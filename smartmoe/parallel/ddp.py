@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.parallel.distributed import _find_tensors
 
 from smartmoe.parallel.drift import DriftWatch
 from smartmoe.parallel.experts import (
@@ -40,6 +41,7 @@ class Helpers(NamedTuple):
 _HELPERS: weakref.WeakKeyDictionary[DistributedDataParallel, Helpers] = weakref.WeakKeyDictionary()
 _REPLICATED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # modules in which a DDP found no spread layer
 _CHECKED: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # experts that are in none of those
+AWAITING_BACKWARD: weakref.WeakSet[DistributedDataParallel] = weakref.WeakSet()  # which reduces, even in no_sync()
 _MISTAKEN = (
     "an MoE layer's experts are replicated as if every rank held the same ones. Build the model anew, and wrap all of "
     "it in DistributedDataParallel."
@@ -153,10 +155,20 @@ def _before_forward(ddp: DistributedDataParallel, _: object) -> None:
 
 
 @torch._disable_dynamo
-def _after_forward(ddp: DistributedDataParallel, *_: object) -> None:
+def _after_forward(ddp: DistributedDataParallel, _: object, output: Any) -> None:
     """Not before, since a step's first collective must be the one by which `join()` finds ranks that have ended."""
     if torch.is_grad_enabled() and ddp.require_backward_grad_sync:
         _HELPERS[ddp].drift.step(_HELPERS[ddp].dense, ddp.process_group)
+        await_backward(ddp, output)
+
+
+def await_backward(ddp: DistributedDataParallel, output: Any) -> None:
+    """DDP's reducer does not tell whether a forward has prepared it, as one that only evaluates may have."""
+    AWAITING_BACKWARD.add(ddp)
+    wrapper = weakref.ref(ddp)
+    for tensor in _find_tensors(output):
+        if tensor.grad_fn:
+            tensor.register_hook(lambda _: AWAITING_BACKWARD.difference_update(filter(None, [wrapper()])))
 
 
 def _helpers(ddp: DistributedDataParallel, model: nn.Module) -> Helpers:
@@ -164,6 +176,12 @@ def _helpers(ddp: DistributedDataParallel, model: nn.Module) -> Helpers:
     DATA_PARALLEL.update({layer: [weakref.ref(ddp.process_group)] for layer in groups})
     dense: list[Tensor] = [p for name, p in model.named_parameters() if name not in ddp.parameters_to_ignore]
     return Helpers([_reducer(ddp, layer, group) for layer, group in groups.items() if group], DriftWatch(), dense)
+
+
+def average_experts(ddp: DistributedDataParallel) -> None:
+    """Do what the end of a backward through the experts does."""
+    for reducer in _HELPERS[ddp].reducers if ddp in _HELPERS else ():
+        reducer.end_of_backward()
 
 
 def _reducer(ddp: DistributedDataParallel, layer: RoutedExperts, group: dist.ProcessGroup) -> Reducer:

@@ -29,6 +29,7 @@ _CHECKED: weakref.WeakKeyDictionary[nn.Module, tuple] = weakref.WeakKeyDictionar
 _GUESSED: weakref.WeakKeyDictionary[RoutedExperts, list[int]] = weakref.WeakKeyDictionary()  # replicas, without a mesh
 _REPLICAS: weakref.WeakKeyDictionary[dist.ProcessGroup, Any] = weakref.WeakKeyDictionary()  # for each job, by share
 _PREFETCHING: weakref.WeakSet[nn.Module] = weakref.WeakSet()  # outermost units
+_UNHOOKED: dict[nn.Module, tuple[int, tuple]] = {}  # experts: the calls in progress, and their hooks from before those
 _PASS_THE_MESH = "Pass shard_experts the mesh of the ranks that hold the same experts, even if that is one rank."
 
 
@@ -86,15 +87,19 @@ def gather_experts(layer: RoutedExperts, run: Run, x: Tensor, scores: Tensor) ->
 
 def _without_fsdp_hooks(experts: Any, run: Run, x: Tensor, scores: Tensor) -> Tensor:
     """The pipeline calls fused experts, and their hooks would shard the parameters again while it still needs them."""
-    state = dist.fsdp.fully_shard.state(experts)  # type: ignore[attr-defined]
-    hooks = experts._forward_pre_hooks, experts._forward_hooks
+    state = state_of(experts)
+    calls, hooks = _UNHOOKED.get(experts, (0, (experts._forward_pre_hooks, experts._forward_hooks)))
+    _UNHOOKED[experts] = calls + 1, hooks  # interleaved micro-batches can be in one layer at once
     experts._forward_pre_hooks, experts._forward_hooks = (
         OrderedDict(item for item in each.items() if getattr(item[1], "__self__", None) is not state) for each in hooks
     )
     try:
         return run(x, scores)
     finally:
-        experts._forward_pre_hooks, experts._forward_hooks = hooks
+        if calls := _UNHOOKED.pop(experts)[0] - 1:
+            _UNHOOKED[experts] = calls, hooks
+        else:
+            experts._forward_pre_hooks, experts._forward_hooks = hooks
 
 
 def _is_managed(module: nn.Module) -> bool:
@@ -173,8 +178,8 @@ def _check_guessed_mesh(layer: RoutedExperts) -> None:
     """Stages that start from the same weights, or from none, show only in the mesh of the dense weights."""
     units = [module for module in model_of(layer).modules() if is_fsdp_unit(module)]
     experts = {each.experts for _, each in layers_with_experts(model_of(layer))}
-    states = [dist.fsdp.fully_shard.state(unit) for unit in units if unit not in experts]  # type: ignore[attr-defined]
-    groups = [group for state in states for group in _parameter_groups(state)]
+    states = [state_of(unit) for unit in units if unit not in experts]
+    groups = [group for state in states for group in parameter_groups(state)]
     ranks = {rank for group in groups for rank in group.mesh_info.mesh.mesh.flatten().tolist()}
     slices = slice_group_of(layer)
     spanned = len(ranks) * (slices.size() if slices else 1)
@@ -185,7 +190,11 @@ def _check_guessed_mesh(layer: RoutedExperts) -> None:
         )
 
 
-def _parameter_groups(state: Any) -> list[Any]:
+def state_of(unit: nn.Module) -> Any:
+    return dist.fsdp.fully_shard.state(unit)  # type: ignore[attr-defined]
+
+
+def parameter_groups(state: Any) -> list[Any]:
     """FSDP2 has no public way to ask for a unit's mesh while it runs. Before torch 2.13 a unit has a single group."""
     groups = getattr(state, "_fsdp_param_groups", None) or [getattr(state, "_fsdp_param_group", None)]
     return [group for group in groups if hasattr(group, "mesh_info")]
@@ -201,8 +210,7 @@ def _prefetch_past_host_syncs(model: nn.Module) -> None:
         return
     plan, planned = {}, set[nn.Module]()
     for position, block in enumerate(units[1:], 1):
-        state = dist.fsdp.fully_shard.state(block)  # type: ignore[attr-defined]
-        set_by_user = getattr(state, "_states_to_forward_prefetch", True)  # there is no public way to ask
+        set_by_user = getattr(state_of(block), "_states_to_forward_prefetch", True)  # there is no public way to ask
         if block not in planned and len(spread_layers(block)) == 1 and not set_by_user:
             inner = list(filter(is_fsdp_unit, block.modules()))
             plan[block] = inner[1:] + [unit for unit in units[position:] if unit not in inner][:1]

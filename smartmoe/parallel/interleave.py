@@ -9,13 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current
+from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current, run_in_order
 from smartmoe.groups import backend_of
 from smartmoe.layers.interleaved import layer_switches
 from smartmoe.parallel.experts import live_spread_layers, spread_layers
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered
 from smartmoe.parallel.interleaved_globals import global_switches
+from smartmoe.parallel.patches import wrapper_switches
 from smartmoe.routed import RoutedExperts
+from smartmoe.sharded import is_fsdp_unit
 from smartmoe.trace.ranges import warn_if_threads_are_missed
 from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
@@ -44,18 +46,26 @@ def interleave(
     items = list(micro_batches)
     layers = live_spread_layers() if model is None else spread_layers(model)
     groups = {layer.group: layer for layer in layers if dist.is_initialized() and layer.group}
-    if current() or not groups or any(map(ExpertGroup.is_serving, groups)):
+    if current() or any(map(ExpertGroup.is_serving, groups)):
         return [micro_step(item) for item in items]
     ep_groups = [ExpertGroup.of(group, device_in(layer, group)) for group, layer in groups.items()]
     require_equal_counts(len(items), in_flight, ep_groups, layers)
-    if min(len(items), in_flight) < 2:
+    takes_turns = bool(groups) and in_flight > 1
+    if len(items) < 2 or not (takes_turns or is_wrapped(model)) or (wrappers := wrapper_switches(model)) is None:
         return [micro_step(item) for item in items]
+    if not takes_turns:
+        return run_in_order(micro_step, items, wrappers)  # which still reduces once
     warn_if_threads_are_missed()
-    return Ring(micro_step, items, in_flight, switches(model, layers), ep_groups[0]).run()
+    return Ring(micro_step, items, in_flight, [*wrappers, *switches(model, layers)], ep_groups[0]).run()
+
+
+def is_wrapped(model: nn.Module | None) -> bool:
+    modules = () if model is None else model.modules()
+    return any(isinstance(each, nn.parallel.DistributedDataParallel) or is_fsdp_unit(each) for each in modules)
 
 
 def switches(model: nn.Module | None, layers: Sequence[RoutedExperts]) -> list[Switch]:
-    """All the state of which each micro-batch has its own."""
+    """The state of which each micro-batch has its own, besides that of the wrappers."""
     return [RandomStreams(), *layer_switches(), *global_switches(model, layers)]
 
 

@@ -3,10 +3,12 @@
 Training tools take each rank's parameters for a copy of the other ranks', which is untrue of spread experts, those that
 differ from rank to rank. A public hook corrects that where there is one, and a `Patch` elsewhere. The import adds only
 DDP's hook and those of pipelines; the rest comes with the first spread layer. Calls without such experts pass through.
+What an `Interleaving` lists is changed only while `interleave` runs.
 """
 
 import inspect
 import sys
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -19,9 +21,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from smartmoe.dispatch.turns import Attributes, Switch
 from smartmoe.gates import attached, loss, selection_bias
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel import clipping, ddp, experts, fsdp, pipeline, reducer, scaling, sharing, tensor_parallel
+from smartmoe.parallel.interleaved_ddp import InterleavedDDP
+from smartmoe.parallel.interleaved_fsdp import InterleavedFSDP
+from smartmoe.parallel.overrides import Methods, OwnAttributes
 from smartmoe.parallel.state import by_name, dtensors, share
 from smartmoe.parallel.state import model as model_state
 from smartmoe.parallel.state import optimizer as optimizer_state
@@ -201,6 +207,61 @@ STATES_BY_NAME = tuple(
 )
 
 
+@dataclass(frozen=True, eq=False)
+class Interleaving:
+    """What `interleave` changes in a wrapper, and only while it runs. Names are written "module:Class.name"."""
+
+    methods: dict[str, Callable[..., Any]]  # each goes to `replacement(switch, original, *args, **kwargs)`
+    own: tuple[str, ...]  # attributes of which each micro-batch has its own
+    used: tuple[str, ...]  # the other private names on which the replacements rely
+
+
+_DDP, _REDUCER = "torch.nn.parallel:DistributedDataParallel", "torch.distributed:Reducer"
+_FSDP = "torch.distributed.fsdp._fully_shard"
+_STATE, _STATES = f"{_FSDP}._fsdp_state:FSDPState", f"{_FSDP}._fsdp_state:FSDPStateContext"
+_GROUP, _GROUPS = f"{_FSDP}._fsdp_param_group:FSDPParamGroup", f"{_FSDP}._fsdp_param_group:FSDPCommContext"
+_PARAMETER = f"{_FSDP}._fsdp_param:FSDPParam"
+
+
+def _members(owner: str, names: str) -> tuple[str, ...]:
+    return tuple(f"{owner}.{name}" for name in names.split())
+
+
+# DDP's reducer serves one backward at a time.
+INTERLEAVED_DDP = Interleaving(
+    {f"{_DDP}._pre_forward": InterleavedDDP.pre_forward, f"{_DDP}._post_forward": InterleavedDDP.post_forward},
+    own=_members(_DDP, "require_backward_grad_sync"),
+    used=(
+        *_members(_DDP, "_active_ddp_module _module_parameters _static_graph_delay_allreduce_enqueued"),
+        *_members(_DDP, "_delay_all_reduce_params _use_python_reducer mixed_precision"),
+        *_members(_REDUCER, "_reset_state"),
+    ),
+)
+
+# FSDP2 keeps track of one pass at a time, and would free the parameters that a paused micro-batch is using.
+INTERLEAVED_FSDP = Interleaving(
+    {
+        **dict.fromkeys(_members(_GROUP, "unshard is_unsharded"), InterleavedFSDP.hold),  # recomputation only asks
+        **dict.fromkeys(_members(_GROUP, "_to_sharded _to_sharded_post_forward"), InterleavedFSDP.release),
+        f"{_GROUP}.pre_backward": InterleavedFSDP.pre_backward,
+        f"{_GROUP}.post_backward": InterleavedFSDP.post_backward,
+        f"{_GROUP}.finalize_backward": InterleavedFSDP.finalize_backward,
+    },
+    own=(
+        *_members(_STATE, "_training_state _states_to_forward_prefetch _states_to_backward_prefetch"),
+        *_members(_STATES, "iter_forward_root post_backward_final_callback_queued is_last_backward"),
+        *_members(_GROUP, "_training_state _post_forward_indices reduce_grads all_reduce_grads reshard_after_backward"),
+        *_members(_GROUPS, "post_forward_order"),
+    ),
+    used=(
+        *_members(_STATE, "_state_ctx _modules_to_run_forward _root_post_backward_final_callback"),
+        *_members(_STATES, "all_states"),
+        *_members(_GROUP, "modules mp_policy fsdp_params _all_gather_result _partial_reduce_output"),
+        *_members(_PARAMETER, "_unsharded_param unsharded_accumulated_grad reduce_dtype orig_dtype"),
+    ),
+)
+
+
 def attach() -> None:
     """Connect the core to the wrappers. `import smartmoe` does this."""
     HOOKS.created.append(_on_new_layer)
@@ -333,6 +394,54 @@ def adapt_peft(ours: type[nn.Module], lora: ModuleType) -> None:
             install(Patch(f"{module}:ParamWrapper.{name}", parameters, partial(divert, function), tool, instead))
 
     _once_imported(module, "ParamWrapper", install_all)
+
+
+def wrapper_switches(model: nn.Module | None) -> list[Switch] | None:
+    """What makes torch's wrappers right under `interleave`, or None if this version of torch is not as expected."""
+    tables = [INTERLEAVED_DDP, INTERLEAVED_FSDP] if _FSDP in sys.modules else [INTERLEAVED_DDP]
+    if not all(map(_fits, tables)):
+        return None
+    wrappers = {table: InterleavedFSDP(model) if table is INTERLEAVED_FSDP else InterleavedDDP() for table in tables}
+    methods = {name: partial(method, wrappers[table]) for table in tables for name, method in table.methods.items()}
+    return [
+        *wrappers.values(),  # first, so that they finish with torch's classes as they were
+        Methods({_member(name): method for name, method in methods.items()}),
+        OwnAttributes([_member(name) for table in tables for name in table.own]),
+        Attributes([_member(f"{_DDP}._active_ddp_module")]),
+    ]
+
+
+@cache
+def _member(target: str) -> tuple[type, str]:
+    owner, _, name = target.rpartition(".")
+    return resolve_name(owner), name
+
+
+@cache
+def _fits(table: Interleaving) -> bool:
+    missing = [target for target in table.methods if not _defines(target, on_class=True)]
+    missing += [target for target in table.own if not _defines(target, on_objects=True)]
+    missing += [target for target in table.used if not _defines(target, on_class=True, on_objects=True)]
+    if missing:
+        warnings.warn(
+            "smartmoe.interleave runs the micro-batches one after another, because this version of "
+            f"{missing[0].replace(':', '.')} is not what smartmoe expects",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return not missing
+
+
+def _defines(target: str, on_class: bool = False, on_objects: bool = False) -> bool:
+    """Whether the class has the name itself, or else its methods use it for an attribute of its objects."""
+    try:
+        owner, name = _member(target)
+    except (ImportError, AttributeError):
+        return False
+    if name in vars(owner):
+        return on_class
+    methods = map(inspect.unwrap, filter(inspect.isfunction, vars(owner).values()))
+    return on_objects and any(name in method.__code__.co_names for method in methods)
 
 
 @cache

@@ -19,7 +19,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smartmoe.dispatch.history import recomputing
 from smartmoe.dispatch.inner_graph import at_end_of_backward
+from smartmoe.dispatch.turns import MicroBatch, current
 from smartmoe.routed import RoutedExperts, Run
 from smartmoe.transport.waiting import waiting_for_ranks
 
@@ -118,7 +120,7 @@ class Reducer:
         self._edited: set[Tensor] = set()  # the program changes these gradients after backward
         self._waiting: deque[Bucket] = deque()
         self._sent: list[Reduction] = []
-        self._in_backward = False
+        self._in_backward: set[MicroBatch | None] = set()  # None outside `interleave`
 
     def listen_to(self, layer: RoutedExperts) -> None:
         """Tick before each of the layer's exchanges, forward and backward."""
@@ -130,6 +132,8 @@ class Reducer:
         self._now += 1
         if backward:
             self._await_end_of_backward()
+        elif not recomputing():
+            self._in_backward.discard(current())  # a backward that failed never reached its end
 
     def finish(self, teams: dict[Averaging, list[Tensor]]) -> None:
         """Leave the mean in every gradient of `teams`. One that is None on all ranks stays None."""
@@ -141,7 +145,7 @@ class Reducer:
         for reduction in sent:
             reduction.work.wait()  # those that new tags or options made useless
         self._waiting = deque(sorted(plan, key=lambda bucket: bucket.due))
-        self._now, self._touched, self._in_backward = 0, {}, False
+        self._now, self._touched, self._in_backward = 0, {}, set()
 
     @waiting_for_ranks("the averaging of gradients")
     def _settle(self, parameters: list[Tensor], averaging: Averaging, sent: list[Reduction]) -> list[Bucket]:
@@ -199,12 +203,12 @@ class Reducer:
         self._sent.append(Reduction(bucket.parameters, bucket.averaging, early=True))
 
     def _await_end_of_backward(self) -> None:
-        if not self._in_backward:
-            self._in_backward = True
-            at_end_of_backward(self._end_of_backward)  # as DDP and FSDP2 do
+        if current() not in self._in_backward:
+            self._in_backward.add(current())
+            at_end_of_backward(self.end_of_backward)  # as DDP and FSDP2 do
 
-    def _end_of_backward(self) -> None:
-        self._in_backward = False
+    def end_of_backward(self) -> None:
+        self._in_backward.discard(current())
         self._send_due()  # before any collective of the program's own
         if self._after_backward:
             self._after_backward(self)

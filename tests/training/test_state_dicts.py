@@ -35,7 +35,6 @@ from small_model import (
 from torch import nn
 from torch.distributed.checkpoint import state_dict as dsd
 from torch.distributed.tensor import DTensor
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.testing import assert_close
 
 import smartmoe
@@ -417,7 +416,6 @@ def test_torch_distributed_checkpoint_saves_and_reshards_under_ddp_and_fsdp(tmp_
 
 
 def module_experts_by_name(folder, replicas, experts, order):
-    _clear_sharding_prop_cache()  # it has the meshes of this process's earlier jobs
     group, (reference, its_optimizer) = expert_group(replicas), alone("modules", 2, experts)
     wanted = dsd.get_state_dict(reference, its_optimizer)
     for saving, loading in ("ddp", "fsdp"), ("fsdp", "ddp"):
