@@ -16,7 +16,8 @@ from torch import Tensor
 from smartmoe.dispatch.call import Call
 from smartmoe.experts import ops
 from smartmoe.experts.keys import key_table
-from smartmoe.experts.slots import add_rows, empty_sums
+from smartmoe.experts.slots import empty_sums
+from smartmoe.experts.sums import add_rows, sum_rows
 from smartmoe.planner.plan import Hop, Plan
 from smartmoe.transport.interface import Transfer
 from smartmoe.transport.wire import Format
@@ -48,6 +49,8 @@ class Permutation:
         self, wire: Format, buffer: Tensor, combines: Sequence[Transfer], onto: Sequence[Tensor] | None
     ) -> Sequence[Tensor]:
         """Wait for the `combines` that fill `buffer`, and sum each row's replies."""
+        if buffer.is_cpu and not onto and len(combines) == 1:
+            return [sum_rows(self.slots.height, self.slots.rows, part) for part in wire.unpack(combines[0].wait())]
         if buffer.is_cpu:
             sums = onto or [empty_sums(self.slots.height, part.shape[1], part) for part in wire.unpack(buffer[:0])]
             for combine, rows in zip(combines, self.slots.rows.split(self.sizes)):

@@ -7,6 +7,6 @@
 - The user's own modules run under autograd (`modules`, with `stand_ins`, `mixing` and `anatomy`).
 
 `slots` says which rows go to which expert, and `reference` is the per-token loop that everything is checked against.
-The smaller parts are `activations`, `keys` (tables of expert ids), `routing` (a router's top-k), `seeding` (distinct
-experts from one seed) and `reserved_sms` (the SMs that GEMMs leave to NCCL).
+The smaller parts are `activations`, `sums` (of each row's slots), `keys` (tables of expert ids), `routing` (a router's
+top-k), `seeding` (distinct experts from one seed) and `reserved_sms` (the SMs that GEMMs leave to NCCL).
 """

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from smartmoe.experts.sums import strips
+
 Function = Callable[[Tensor], Tensor]
 aten = torch.ops.aten
 
@@ -31,18 +33,18 @@ class Pure:
 class Elementwise:
     name: str
     function: Function
-    derivative: Callable[[Tensor, Tensor], Tensor]  # (grad, input) -> the input's gradient
+    derivative: Callable[..., Tensor]  # (grad, input, grad_input=out) writes the input's gradient to `out`
 
 
 KNOWN = {
     known.name: known
     for known in (
-        Elementwise("gelu", F.gelu, aten.gelu_backward.default),
+        Elementwise("gelu", F.gelu, aten.gelu_backward.grad_input),
         Elementwise(
-            "gelu_tanh", partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward.default, approximate="tanh")
+            "gelu_tanh", partial(F.gelu, approximate="tanh"), partial(aten.gelu_backward.grad_input, approximate="tanh")
         ),
-        Elementwise("relu", torch.relu, partial(aten.threshold_backward.default, threshold=0)),
-        Elementwise("silu", F.silu, aten.silu_backward.default),
+        Elementwise("relu", torch.relu, partial(aten.threshold_backward.grad_input, threshold=0)),
+        Elementwise("silu", F.silu, aten.silu_backward.grad_input),
     )
 }
 NAMES: dict[Any, str] = {
@@ -90,12 +92,19 @@ class Activation:
         return hidden if self.known else hidden.to(pre.dtype)  # CUDA's autocast runs pow, exp and softplus in float32
 
     def backward(self, hidden_grad: Tensor, pre: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Of `scores * self(pre)`: the gradient of `pre`, the result itself, and the gradient of the scores."""
+        """Of `scores * self(pre)`: the gradient of `pre`, the result itself, and the gradient of the scores.
+
+        It overwrites `hidden_grad`.
+        """
         hidden, backward = self._again(pre)
-        score_grad = (hidden_grad.to(scores.dtype) * hidden).sum(1)
         # A function that we do not know may return its input, or keep its output for its own backward.
-        scored = torch.mul(hidden, scores[:, None], out=hidden if self.known else torch.empty_like(hidden))
-        return backward(hidden_grad.mul_(scores[:, None])), scored, score_grad
+        scored, score_grad = hidden if self.known else hidden.clone(), torch.empty_like(scores)
+        for grad, rows, its_scores, its_score_grad in strips(hidden_grad, scored, scores[:, None], score_grad):
+            wide_grad, wide_rows = grad.to(scores.dtype), rows.to(scores.dtype)
+            torch.linalg.vecdot(wide_grad, wide_rows, out=its_score_grad)
+            grad.copy_(wide_grad.mul_(its_scores))
+            rows.copy_(wide_rows.mul_(its_scores))
+        return backward(hidden_grad), scored, score_grad
 
     def _again(self, pre: Tensor) -> tuple[Tensor, Function]:
         """The hidden rows once more, and the function from their gradient to that of `pre`."""
@@ -103,10 +112,17 @@ class Activation:
         if known is None:
             return self._again_under_autograd(pre)
         if not self.gated:
-            return known.function(pre), lambda grad: known.derivative(grad, pre)
+            return known.function(pre), lambda grad: known.derivative(grad, pre, grad_input=grad)
         gate, up = pre.chunk(2, dim=-1)
         opened = known.function(gate)
-        return opened * up, lambda grad: torch.cat([known.derivative(grad * up, gate), grad * opened], dim=-1)
+
+        def backward(grad: Tensor) -> Tensor:
+            gate_grad, up_grad = (pre_grad := torch.empty_like(pre)).chunk(2, dim=-1)
+            torch.mul(grad, opened, out=up_grad)
+            known.derivative(grad.mul_(up), gate, grad_input=gate_grad)
+            return pre_grad
+
+        return opened * up, backward
 
     def _again_under_autograd(self, pre: Tensor) -> tuple[Tensor, Function]:
         with torch.enable_grad():

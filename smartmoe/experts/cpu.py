@@ -12,8 +12,9 @@ from smartmoe.experts import cpu_grads
 from smartmoe.experts.cpu_gemm import LONGEST_RUN, Gemm, gemm_for
 from smartmoe.experts.cpu_grads import Operand
 from smartmoe.experts.interface import Grads, RowGrads, Tape, Weights
-from smartmoe.experts.slots import Slots, add_rows, empty_sums
+from smartmoe.experts.slots import Slots, empty_sums
 from smartmoe.experts.stacked import Stacked
+from smartmoe.experts.sums import add_rows, scale_rows, sum_rows
 
 SHARED_BLOCK = 256  # slots; experts with fewer share their elementwise work
 
@@ -75,6 +76,37 @@ def blocks_of(slots: Slots, gemm: Gemm) -> list[Block]:
     return [Block(group, at, rows, scores, gemm) for group, at, rows, scores in zip(groups, *columns)]
 
 
+class Sums:
+    """Each row of `x` gets the sum of its slots' values, which come one block at a time.
+
+    16-bit values wait for a single pass at the end. Widening them to add them as they come takes three times as long.
+    """
+
+    def __init__(self, blocks: list[Block], x: Tensor, width: int, onto: Tensor | None) -> None:
+        self.blocks, self.height, self.waiting = blocks, len(x), 0
+        self.at_the_end = bool(blocks) and onto is None and x.itemsize == 2
+        if self.at_the_end:
+            self.values = x.new_empty(sum(len(block.rows) for block in blocks), width)
+        else:
+            self.values = empty_sums(len(x), width, x) if onto is None else onto
+
+    def add(self, block: Block, values: Tensor, scores: Tensor | None = None) -> None:
+        if not self.at_the_end:
+            add_rows(self.values, block.rows, values, scores)
+            return
+        place = self.values.narrow(0, self.waiting, len(values))
+        self.waiting += len(values)
+        if scores is None:
+            place.copy_(values)
+        else:
+            scale_rows(values, scores, place)
+
+    def result(self) -> Tensor:
+        if not self.at_the_end:
+            return self.values
+        return sum_rows(self.height, torch.cat([block.rows for block in self.blocks]), self.values)
+
+
 class Notes(NamedTuple):
     blocks: list[Block]
     operands: tuple[list[Operand], list[Operand]]  # of each layer's weight gradient, left by `input_grad`
@@ -86,16 +118,16 @@ class CpuMLP(Stacked):
     ) -> tuple[Tensor, Tape]:
         (w1, w2, b1, b2), blocks = self.named(weights), blocks_of(slots, gemm_for(weights))
         tape = Tape(slots, [x], Notes(blocks, ([], []))) if keep else Tape(slots)
-        sums = empty_sums(x.shape[0], w2.shape[1], x) if onto is None else onto
+        sums = Sums(blocks, x, w2.shape[1], onto)
         for block in blocks:
             pre = block.linear(x.index_select(0, block.rows), w1, b1)
-            hidden, scores = self.activation(pre), block.scores[:, None]
+            hidden = self.activation(pre)
             tape.tensors += [pre] if keep else []
             if b2 is None and hidden.shape[1] < w2.shape[1]:  # the scores go on the narrower side
-                add_rows(sums, block.rows, block.linear(torch.mul(hidden, scores, out=torch.empty_like(hidden)), w2))
+                sums.add(block, block.linear(scale_rows(hidden, block.scores, torch.empty_like(hidden)), w2))
             else:
-                add_rows(sums, block.rows, block.linear(hidden, w2, b2).mul_(scores))
-        return sums, tape
+                sums.add(block, block.linear(hidden, w2, b2), block.scores)
+        return sums.result(), tape
 
     def input_grad(
         self, weights: Weights, tape: Tape, grad: Tensor, onto: RowGrads | None, out: RowGrads | None = None
@@ -104,18 +136,18 @@ class CpuMLP(Stacked):
         blocks, (firsts, seconds) = tape.notes
         firsts.clear()  # an earlier backward through a retained graph may have been cut short
         seconds.clear()
-        x_grad, score_grad = onto[0] if onto else empty_sums(len(x), x.shape[1], x), torch.zeros_like(slots.scores)
+        x_grad, score_grad = Sums(blocks, x, x.shape[1], onto[0] if onto else None), torch.zeros_like(slots.scores)
         for block in blocks:
             pre_grad, hidden, its_score_grad = self.activation.backward(
                 block.linear(grad.index_select(0, block.rows), w2.mT), tape.tensors.pop(0), block.scores
             )
-            add_rows(x_grad, block.rows, block.linear(pre_grad, w1.mT))
+            x_grad.add(block, block.linear(pre_grad, w1.mT))
             score_grad.index_copy_(0, block.slots, its_score_grad)
             firsts.append(Operand(block, x, pre_grad))
             seconds.append(Operand(block, grad, hidden))
         if b2 is not None and blocks:
             score_grad += (grad @ b2.T)[slots.rows, slots.experts]
-        return x_grad, slots.spread(score_grad, onto[1] if onto else None)
+        return x_grad.result(), slots.spread(score_grad, onto[1] if onto else None)
 
     def weight_grad(self, weights: Weights, tapes: Sequence[Tape], wanted: Sequence[bool], scale: float) -> Grads:
         operands: tuple[list[Operand], ...] = [], []

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from smartmoe.experts.cpu_gemm import LONGEST_RUN, Gemm
 from smartmoe.experts.interface import Grads, Weights
+from smartmoe.experts.sums import strips
 
 SMALLEST_PARKED = 1 << 18  # elements in one expert's weight
 STRIPE = 128  # parked values lie in stripes of up to this many columns
@@ -114,6 +115,11 @@ def band_of(terms: Terms, start: int, width: int, size: int) -> Tensor:
     return parts[0].contiguous() if len(parts) == 1 and not terms.parked else torch.cat(parts).flatten(1)
 
 
+def add_to_bias(bias: Tensor, rows: Tensor, factors: Tensor) -> None:
+    for strip, its_factors in strips(rows, factors):
+        bias.addmv_(strip.to(bias.dtype).T, its_factors)
+
+
 def add_terms(
     gemm: Gemm, terms: Terms, out: Tensor, bias: Tensor | None, second: bool, scale: float, add: bool
 ) -> None:
@@ -123,7 +129,7 @@ def add_terms(
     gathered = gather(terms, size)
     if second:
         if bias is not None:
-            bias.addmv_(gathered[: terms.length].to(bias.dtype).T, torch.cat(terms.scores))
+            add_to_bias(bias, gathered[: terms.length], torch.cat(terms.scores))
         gathered = gemm.transposed(gathered)
     for start in range(0, units, width):
         values, band = band_of(terms, start, width, size), slice(start, start + width)
@@ -131,7 +137,7 @@ def add_terms(
             gemm.product(out[:, band], gathered, values, scale, add)
         else:
             if bias is not None:
-                bias[band].add_(values.sum(0, dtype=bias.dtype))
+                add_to_bias(bias[band], values, bias.new_ones(size))
             values = gemm.transposed(values)
             gemm.product(out[band], values, gathered, scale, add)
         del values

@@ -17,8 +17,9 @@ from smartmoe.experts.anatomy import anatomy_of
 from smartmoe.experts.interface import Experts, Grads, RowGrads, Tape, Weights
 from smartmoe.experts.mixing import watching_rows
 from smartmoe.experts.mlp import stacked_mlps
-from smartmoe.experts.slots import Slots, add_rows, empty_sums
+from smartmoe.experts.slots import Slots
 from smartmoe.experts.stand_ins import StandIns
+from smartmoe.experts.sums import add_rows, strips, sum_rows
 from smartmoe.trace.unobserved import unobserved
 
 Fused = Callable[[Tensor, Tensor], Tensor]
@@ -125,9 +126,8 @@ class Differentiated(Experts):
         index = slots.rows[: sum(slots.counts)]
         rows = x.index_select(0, index)
         output = self._record(rows, tape) if keep else self.checked(weights, rows, slots.counts)
-        sums = empty_sums(len(x), output.shape[1], x) if onto is None else onto
-        add_rows(sums, index, output * slots.scores[: len(index), None])
-        return sums, tape
+        output, scores = output.to(torch.promote_types(output.dtype, x.dtype)), slots.scores[: len(index)]
+        return sum_rows(len(x), index, output, scores) if onto is None else add_rows(onto, index, output, scores), tape
 
     @cached_property
     def _leaves(self) -> list[Tensor]:
@@ -155,19 +155,22 @@ class Differentiated(Experts):
     ) -> RowGrads:
         slots, graph, output = tape.slots, tape.notes, tape.tensors[-1]
         index, scores = slots.rows[: len(output)], slots.scores[: len(output)]
-        upstream = grad.index_select(0, index).to(scores.dtype)
-        score_grad = F.pad((upstream * output).sum(1), (0, len(slots) - len(output)))
-        x_grad = empty_sums(len(grad), graph.width, scores) if onto is None else onto[0]
+        upstream = grad.index_select(0, index).to(torch.promote_types(grad.dtype, output.dtype))
+        score_grad = torch.zeros_like(slots.scores)
+        for its_grad, strip, its_scores, its_score_grad in strips(upstream, output, scores, score_grad[: len(output)]):
+            wide_grad = its_grad.to(scores.dtype)
+            its_score_grad.copy_((wide_grad * strip).sum(1))
+            its_grad.copy_(wide_grad.mul_(its_scores[:, None]))
         if graph.output is not None:
             torch.autograd.backward(
                 [graph.output],
-                [upstream.mul_(scores[:, None]).to(output.dtype)],
+                [upstream.to(output.dtype)],
                 retain_graph=True,  # it holds no tensors, and the caller's graph may be retained
                 inputs=[graph.anchor, *(leaf for leaf in graph.leaves if leaf.requires_grad)],
             )
-            if graph.arrived:
-                add_rows(x_grad, index, graph.arrived.pop())
         tape.tensors.clear()
+        index, rows = (index, graph.arrived.pop()) if graph.arrived else (index[:0], grad.new_empty(0, graph.width))
+        x_grad = sum_rows(len(grad), index, rows) if onto is None else add_rows(onto[0], index, rows)
         return x_grad, slots.spread(score_grad, onto[1] if onto else None)
 
     def weight_grad(self, weights: Weights, tapes: Sequence[Tape], wanted: Sequence[bool], scale: float) -> Grads:

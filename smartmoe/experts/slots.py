@@ -21,14 +21,6 @@ def empty_sums(rows: int, width: int, like: Tensor) -> Tensor:
     return like.new_zeros(rows, width, dtype=wide(like.dtype))
 
 
-def add_rows(sums: Tensor, index: Tensor, rows: Tensor) -> None:
-    """`sums[index] += rows`, where `index` may repeat, in the same order on every run."""
-    if sums.is_cpu:
-        sums.index_add_(0, index, rows.to(sums.dtype))
-    else:  # CUDA's index_add_ adds atomically, in any order; this one sorts first
-        sums.index_put_((index,), rows.to(sums.dtype), accumulate=True)
-
-
 def stable_order(keys: Tensor, bound: int) -> Tensor:
     """`keys.argsort(stable=True)` for a vector of keys in `range(bound)`. A radix sort is quick on narrow keys."""
     narrow = keys.to(torch.uint8 if bound <= 1 << 8 else torch.int16 if bound <= 1 << 15 else keys.dtype)

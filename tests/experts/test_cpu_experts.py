@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from batches import Batches
 
-from smartmoe.experts import cpu_gemm
+from smartmoe.experts import cpu_gemm, sums
 from smartmoe.experts.activations import Activation, Pure
 from smartmoe.experts.slots import stable_order
 
@@ -40,6 +40,26 @@ def library(request, monkeypatch):
 )
 def test_equals_autograd(library, shape):
     Batches(**shape).check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("shape", [{}, {"biased": False, "d_out": 32}, {"gated": True}, {"activation": Pure(F.elu)}])
+def test_16_bits_are_widened_a_few_rows_at_a_time(monkeypatch, dtype, shape):
+    monkeypatch.setattr(sums, "STRIP", 100)
+    Batches(rows=(70, 300), dtype=dtype, **shape).check()
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("strided", [False, True])
+def test_16_bit_rows_are_summed_in_float32_and_their_scores_are_not_rounded(dtype, strided):
+    """In 16 bits, 4096 + 1 is 4096, and the score below is 1."""
+    rows, index = torch.ones(4097, 40, dtype=dtype), torch.full((4097,), 2)
+    rows[0] = 4096
+    rows = rows[:, ::2] if strided else rows
+    for total in sums.sum_rows(4, index, rows), sums.add_rows(torch.zeros(4, rows.shape[1]), index, rows):
+        assert total.T.tolist() == [[0, 0, 8192, 0]] * rows.shape[1]
+    row, score = torch.full((1, 8), 2 - torch.finfo(dtype).eps, dtype=dtype), 1 + torch.finfo(dtype).eps * 0.4
+    assert sums.sum_rows(1, index[:1] * 0, row, torch.tensor([score])).tolist() == [[2] * 8]
 
 
 @pytest.mark.parametrize("function", [torch.tanh, lambda pre: pre])

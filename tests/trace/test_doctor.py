@@ -80,9 +80,10 @@ def with_damaged_rows():
 
 
 def with_lost_rows():
-    add_rows = dispatcher.add_rows
-    lossy = (lambda total, at, rows: add_rows(total, at[1:], rows[1:])) if dist.get_rank() else add_rows
-    with mock.patch.object(dispatcher, "add_rows", lossy):
+    def lossy(add):
+        return (lambda total, at, rows: add(total, at[1:], rows[1:])) if dist.get_rank() else add
+
+    with mock.patch.multiple(dispatcher, add_rows=lossy(dispatcher.add_rows), sum_rows=lossy(dispatcher.sum_rows)):
         return doctor()
 
 
