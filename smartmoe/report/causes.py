@@ -19,7 +19,7 @@ WORTH_NAMING = 0.1  # of the exposed time
 NEVER_HIDDEN = 0.95  # exposed at least this much, a transfer takes turns with compute
 IMBALANCED = 1.15  # the slowest device's compute over the mean
 QUEUED = 0.25  # of the time, above which a rank that is ready to run but has no core is short of CPU
-WORTH_DOING, WORTH_INTERLEAVING = 0.03, 0.05  # of a step
+WORTH_DOING, WORTH_INTERLEAVING, WORTH_CUTTING = 0.03, 0.05, 0.1  # of a step
 MOST_ADVICE = 3
 
 
@@ -35,16 +35,16 @@ def causes(run: Run) -> list[Cause]:
     crowded = short_of_cpu(run)
     if not crowded and all(total.exposed < (1 - WELL_HIDDEN) * total.comm for total in run.totals):
         return []
-    rules = [default_stream, host_sync, one_chunk, imbalance, outside_layers]
-    rules += [] if crowded else [slow_link, count_exchange]  # ranks that queue for a core look like both
+    rules = default_stream, host_sync, one_chunk, imbalance, slow_link, count_exchange, outside_layers
     least = WORTH_NAMING * _exposed(run)
     found = [cause for rule in rules if (cause := rule(run)) and cause.cost > least]
-    found.sort(key=lambda cause: -cause.cost)
-    if crowded:
-        return [crowded, *found]
-    if not found and (ends := ramp(run)).cost > least:  # every pipeline has one, so it is news only on its own
-        return [ends]
-    return found
+    if crowded:  # a rank that is late for want of a core looks like these two
+        found = [each for each in found if each.kind not in ("slow link", "count exchange") or each.cost > crowded.cost]
+        found.append(crowded)
+    # Every pipeline has a ramp, so it is news only on its own, or where the user can lengthen the pipeline.
+    if (not found or (run.step and run.step.interleaved)) and (ends := ramp(run)).cost > least:
+        found.append(ends)
+    return sorted(found, key=lambda cause: -cause.cost)
 
 
 def advice(run: Run, found: list[Cause]) -> list[Cause]:
@@ -52,20 +52,24 @@ def advice(run: Run, found: list[Cause]) -> list[Cause]:
     step = run.step
     if step is None:
         return found
-    worth = [cause._replace(cost=cause.cost * step.exposed / max(1, _exposed(run))) for cause in found]
+    crowded = short_of_cpu(run)
+    # Cutting a batch in two doubles the layers' fixed costs, which fall on the CPU.
+    least = WORTH_INTERLEAVING if step.micro_batches > 1 else 1 if crowded else WORTH_CUTTING
+    worth = [plain_loop(step)] if step.interleave_saves >= least * step.time else []
+    schedule_gains = 0 if worth or crowded else step.hiding_saves
+    for cause in found:
+        cost = cause.cost * step.exposed / max(1, _exposed(run))
+        worth.append(cause._replace(cost=min(cost, schedule_gains) if cause.kind in ("one chunk", "ramp") else cost))
     worth = [cause for cause in worth if cause.cost >= WORTH_DOING * step.time]
-    beyond_schedule = [cause for cause in worth if cause.kind not in ("one chunk", "ramp")]
-    if short_of_cpu(run):
-        worth = beyond_schedule
-    elif step.interleave_saves >= WORTH_INTERLEAVING * step.time:
-        worth = sorted([plain_loop(step), *beyond_schedule], key=lambda cause: -cause.cost)
-    return worth[:MOST_ADVICE]
+    return sorted(worth, key=lambda cause: -cause.cost)[:MOST_ADVICE]
 
 
 def plain_loop(step: Outlook) -> Cause:
     finding = "Nothing else computes while a layer waits for the link."
     start = (
-        "Replace the loop over the micro-batches" if step.micro_batches > 1 else "Cut the batch in two, and run both"
+        "Replace the loop over the micro-batches"
+        if step.micro_batches > 1
+        else "Cut the batch in two, and run the halves"
     )
     advice = f"{start} with smartmoe.interleave(micro_step, micro_batches, model). "
     advice += f"That should save about {step.interleave_saves / step.time:.0%} of the step."
@@ -85,12 +89,18 @@ def short_of_cpu(run: Run) -> Cause | None:
     finding = f"The cores are {1 - idle:.0%} busy, and a rank that is ready waits for one {queued:.0%} of the time. "
     finding += "Transfers look slow because they, or the ranks at their other end, need a core too."
     advice = "Give each rank a core for each of its threads and one for its transfers, or run fewer ranks on a host. "
-    advice += "Neither more overlap nor a faster link will help before that."
-    return Cause("short of CPU", _exposed(run), finding, advice)
+    advice += "Then record again."
+    lost = max(queued * step.compute, step.exposed - run.spare * step.time)
+    return Cause("short of CPU", _in_all_steps(run, step, lost), finding, advice)
 
 
 def _exposed(run: Run) -> float:
     return mean(total.exposed for total in run.totals)
+
+
+def _in_all_steps(run: Run, step: Outlook, time: float) -> float:
+    """Scales a part of one step's exposed time up to the whole trace."""
+    return _exposed(run) * min(1, time / max(1, step.exposed))
 
 
 def _cost(run: Run, blamed: Callable[[Timeline], np.ndarray]) -> float:
@@ -225,7 +235,7 @@ def imbalance(run: Run) -> Cause | None:
 
 def slow_link(run: Run) -> Cause | None:
     """The transfers outlast all the other work, so that even a perfect schedule would wait for them."""
-    own = [line.comm[line.comm_pass != NONE] if len(line.passes) else line.comm for line in run.lines]
+    own = [line.comm[line.carries_tokens] if len(line.passes) else line.comm for line in run.lines]
     # The device with the shortest transfers waits least for the other ranks, so it shows the link itself.
     wire, line = min(zip((Intervals.of(comm).length for comm in own), run.lines), key=lambda pair: pair[0])
     compute = max(total.compute for total in run.totals)
@@ -238,7 +248,8 @@ def slow_link(run: Run) -> Cause | None:
     advice = "No schedule hides the difference. Send fewer bytes"
     advice += " (bfloat16, or wire_bits=8)" if _has_layers(run) else ""
     advice += ", keep the group inside one node, or check the link with `torchrun -m smartmoe doctor`."
-    return Cause("slow link", wire - compute, finding, advice)
+    waiting = _in_all_steps(run, run.step, run.spare * run.step.time) if run.step else wire  # with the cores idle
+    return Cause("slow link", min(wire - compute, waiting), finding, advice)
 
 
 def count_exchange(run: Run) -> Cause:
@@ -247,8 +258,13 @@ def count_exchange(run: Run) -> Cause:
         "Look before the layer for what makes one rank late: data loading, logging or batches of unequal size. "
         "With few tokens it is the link's latency, and a larger batch spreads that."
     )
-    cost = _cost(run, lambda line: line.launched_in(line.comm, is_count_exchange))
-    return Cause("count exchange", cost, finding, advice)
+    return Cause("count exchange", mean(map(_waits_for_counts_alone, run.lines)), finding, advice)
+
+
+def _waits_for_counts_alone(line: Timeline) -> int:
+    """Counts that travel beside another transfer are queued behind it."""
+    counts = line.launched_in(line.comm, is_count_exchange)
+    return line.exposed(Intervals.of(line.comm[~counts]).cut_out_of(line.comm[counts]))
 
 
 def outside_layers(run: Run) -> Cause | None:
@@ -274,7 +290,7 @@ def ramp(run: Run) -> Cause:
     if run.step and run.step.interleaved:
         finding = "Micro-batches hide each other's transfers, but less so at the start and at the end of a step."
         advice = "Use more micro-batches in a step."
-        return Cause("ramp", _cost(run, lambda line: line.comm_pass != NONE), finding, advice)
+        return Cause("ramp", _in_all_steps(run, run.step, run.step.hiding_saves), finding, advice)
     finding = "The pipeline works, but its first dispatch and last combine have too little to hide behind."
     advice = "More chunks shorten both, at the price of smaller matrix products. Shared experts also fill the gap."
     return Cause("ramp", _cost(run, _at_either_end), finding, advice)

@@ -9,7 +9,7 @@ import numpy as np
 from smartmoe.report.events import NONE, groups
 from smartmoe.report.intervals import Intervals
 from smartmoe.report.steps import Step, steps_of
-from smartmoe.report.timeline import Timeline, is_count_exchange
+from smartmoe.report.timeline import Timeline
 
 MOST_STEPS = 9  # the medians are over the last ones, which are past the warm-up
 
@@ -37,8 +37,8 @@ class _Times(NamedTuple):
     by_pass: list[int]  # exposed while tokens travel
 
 
-def outlook(lines: Sequence[Timeline], idle: float) -> Outlook | None:
-    """`idle` is the share of the time that the devices have to spare. On a CPU, transfers need the cores too."""
+def outlook(lines: Sequence[Timeline], spare: float) -> Outlook | None:
+    """No saving is larger than the `spare` share of a step."""
     found = [(line, steps) for line in lines if (steps := steps_of(line))]
     if not found:
         return None
@@ -47,20 +47,17 @@ def outlook(lines: Sequence[Timeline], idle: float) -> Outlook | None:
     tables = [_times(line, steps[-len(last) :]) for line, steps in found]
     micro_batches = median_low(len(step.micro_batches) for step in last)
     interleaved = any(step.is_interleaved for step in last)
-    time, compute, exposed, saves, in_layers = map(median, zip(*(_of_step(each, idle) for each in zip(*tables))))
+    time, compute, exposed, saves, in_layers = map(median, zip(*(_of_step(each, spare) for each in zip(*tables))))
     # The first forward and the last backward have nothing beside them. A lone micro-batch would be cut in two.
     interleave_saves = 0 if interleaved else in_layers * (1 - 1 / max(2, micro_batches))
     return Outlook(count, micro_batches, interleaved, time, compute, exposed, saves, interleave_saves)
 
 
 def _times(line: Timeline, steps: list[Step]) -> list[_Times]:
-    in_layers = line.comm_pass != NONE
-    tokens = in_layers & ~line.launched_in(line.comm, is_count_exchange)
-    # A pass without a dispatch is a decoding step, whose time is the link's latency.
-    tokens &= np.isin(line.comm_pass, line.comm_pass[line.launched_in(line.comm, lambda each: each.name == "dispatch")])
-    wanted = line.unpaused(line.comm[tokens & np.isin(line.comm_pass, np.concatenate([s.passes for s in steps]))])
+    in_steps = np.isin(line.comm_pass, np.concatenate([step.passes for step in steps]))
+    wanted = line.unpaused(line.comm[line.carries_tokens & in_steps])
     by_pass = {own_pass: line.exposed(wanted[own]) for own_pass, own in groups(line.pass_of(wanted))}
-    talking, wire = Intervals.of(line.comm), Intervals.of(line.comm[in_layers])
+    talking, wire = Intervals.of(line.comm), Intervals.of(line.comm[line.comm_pass != NONE])
     exposed = talking.without(line.computing)
     sets = line.computing, exposed, exposed.without(wire), wire
     return [
@@ -73,7 +70,7 @@ def _times(line: Timeline, steps: list[Step]) -> list[_Times]:
     ]
 
 
-def _of_step(devices: Sequence[_Times], idle: float) -> tuple[float, ...]:
+def _of_step(devices: Sequence[_Times], spare: float) -> tuple[float, ...]:
     """A device that waits longer than another in the same pass is waiting for that one, which no overlap hides."""
     time, compute, exposed = map(mean, zip(*((each.time, each.compute, each.exposed) for each in devices)))
     if len({len(each.by_pass) for each in devices}) == 1:
@@ -81,5 +78,5 @@ def _of_step(devices: Sequence[_Times], idle: float) -> tuple[float, ...]:
     else:
         in_layers = min(sum(each.by_pass) for each in devices)
     outside, wire = min(each.outside for each in devices), min(each.wire for each in devices)
-    in_layers = max(0, min(in_layers, time - outside - wire, idle * time))  # the link cannot be busier than always
-    return time, compute, exposed, min(in_layers + outside, idle * time), in_layers
+    in_layers = max(0, min(in_layers, time - outside - wire, spare * time))  # the link cannot be busier than always
+    return time, compute, exposed, min(in_layers + outside, spare * time), in_layers

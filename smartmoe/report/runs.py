@@ -58,11 +58,15 @@ class Run:
         known = [cores for line in self.lines if (cores := cores_of(line))]
         return Cores(max(each.queued for each in known), min(each.idle for each in known)) if known else None
 
+    @property
+    def spare(self) -> float:
+        """The share of the time that overlap could fill with compute. On a CPU, transfers need the cores too."""
+        return self.cores.idle if self.cores and self.lines[0].device is None else 1
+
     @cached_property
     def step(self) -> Outlook | None:
         """None for a program without smartmoe's layers."""
-        on_cpus = self.lines[0].device is None
-        return outlook(self.lines, self.cores.idle if self.cores and on_cpus else 1)
+        return outlook(self.lines, self.spare)
 
 
 def load(paths: Iterable[Path], comm_kernels: str | None = None) -> list[Run]:
@@ -72,7 +76,8 @@ def load(paths: Iterable[Path], comm_kernels: str | None = None) -> list[Run]:
     except re.error as error:
         raise ValueError(f"{comm_kernels!r} is not a regular expression: {error.msg}") from error
     runs: dict[int, list[Timeline]] = defaultdict(list)
-    seen: Counter[object] = Counter()
+    seen: dict[object, int] = defaultdict(int)  # the first run that each rank is not in yet
+    first_in_folder: dict[Path, int] = {}
     silent: list[str] = []
     passed_over: list[str] = []
     for file, trace in files.traces(paths, passed_over):
@@ -81,9 +86,11 @@ def load(paths: Iterable[Path], comm_kernels: str | None = None) -> list[Run]:
         except NoCommunication as error:
             silent.append(f"{file}: {error}")
             continue
-        for line in lines:
-            runs[0 if line.rank is None else seen[line.rank]].append(line)
-        seen.update({line.rank for line in lines})
+        ranks = {line.rank for line in lines} - {None}
+        again = max((seen[rank] for rank in ranks), default=0)
+        run = max(again, first_in_folder.setdefault(file.parent, again))  # a later job may have more ranks
+        runs[run] += lines
+        seen |= dict.fromkeys(ranks, run + 1)
     if not runs:
         raise NoCommunication(silent[0])
     runs[0][0].trace.notes += silent + passed_over

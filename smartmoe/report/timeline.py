@@ -108,6 +108,13 @@ class Timeline:
     def comm_pass(self) -> np.ndarray:
         return self.pass_of(self.comm)
 
+    @cached_property
+    def carries_tokens(self) -> np.ndarray:
+        """Which transfers take the link's bandwidth. Counts, and a decoding step with no dispatch, take its latency."""
+        dispatches = self.comm_pass[self.launched_in(self.comm, lambda label: label.name == "dispatch")]
+        in_pipeline = np.isin(self.comm_pass, dispatches[dispatches != NONE])
+        return in_pipeline & ~self.launched_in(self.comm, is_count_exchange)
+
     def range_of(self, events: np.ndarray) -> np.ndarray:
         """The innermost range that launched each event, as an index into the trace's names, or NONE."""
         return np.r_[self.ranges["name"], NONE][self._nested_ranges.innermost(events)]

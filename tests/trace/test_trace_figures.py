@@ -128,3 +128,11 @@ def test_a_rank_that_comes_again_is_another_run(tmp_path):
     assert [Path(run["name"]).name for run in summary["runs"]] == ["before", "after"]
     assert [(each["run"], each["rank"]) for each in summary["devices"]] == [(0, 0), (0, 1), (1, 0), (1, 1)]
     assert causes_in(summary) == ["ramp", "ramp"]  # and no imbalance between the runs
+
+
+def test_a_second_run_may_have_more_ranks(tmp_path):
+    ranks = [Rank(rank) for rank in range(3)]
+    for rank in ranks:
+        rank.layer(0)
+    summary = report(as_kineto(tmp_path / "two", *ranks[:2]), as_kineto(tmp_path / "three", *ranks))
+    assert [each["run"] for each in summary["devices"]] == [0, 0, 1, 1, 1]

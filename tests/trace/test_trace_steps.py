@@ -120,10 +120,11 @@ def test_layers_have_names_and_loads_and_recomputation_is_apart(tmp_path, write)
         ({"wire": 100, "work": 2}, (0.02, 0.9), 24, ["slow link"]),
         ({"wire": 60}, (0.02, 0.9), 360, ["slow link", "plain loop"]),
         ({"wire": 100, "work": 2}, (0.5, 0), 0, ["short of CPU"]),
+        ({"wire": 100, "work": 2}, (0.5, 0.05), 24, ["short of CPU"]),
+        ({"wire": 100, "work": 2}, (0.5, 0.9), 24, ["slow link", "short of CPU"]),
         ({}, (0.1, 0.01), 4.8, ["short of CPU"]),
         ({"first": "combine"}, None, 0, []),
     ],
-    ids=["no CPU clocks", "pays", "fast link", "slow link", "both", "crowded", "no core for transfers", "decoding"],
 )
 def test_what_to_do_next(tmp_path, how, cores, saves, advice):
     ranks = [CpuRank((TRAIN * 4 + "O ") * 2, rank, **how) for rank in range(2)]
@@ -132,10 +133,27 @@ def test_what_to_do_next(tmp_path, how, cores, saves, advice):
     assert advice_in(summary) == advice and ("slow link" in causes_in(summary)) == ("slow link" in advice)
 
 
+@pytest.mark.parametrize("wire, advice", [(5, ["one chunk"]), (10, ["plain loop"])])
+def test_a_lone_batch_is_cut_in_two_only_for_a_large_gain(tmp_path, wire, advice):
+    rank = CpuRank(TRAIN + "O", wire=wire)
+    rank.ranges += [("start combine chunk=0", end - 2, end - 1) for name, _, end in rank.ranges if "layer=" in name]
+    assert advice_in(report(as_kineto(tmp_path, rank))) == advice
+
+
 def test_waiting_for_a_busy_rank_is_no_reason_to_interleave(tmp_path):
     script = TRAIN * 4 + "O"
     summary = report(as_kineto(tmp_path, CpuRank(script, wire=21, work=20), CpuRank(script, 1, 1, 40, slots=16)))
     assert summary["steps"][0]["hiding_saves_ms"] == pytest.approx(16, rel=0.01) and advice_in(summary) == ["imbalance"]
+
+
+@pytest.mark.parametrize("behind_tokens", [False, True])
+def test_counts_that_queue_behind_tokens_do_not_show_a_late_rank(tmp_path, behind_tokens):
+    rank = Rank()
+    rank.layer(0)
+    rank.kernel(NCCL, 5000, 6000, COMM, launch=0, inside="start counts")
+    if behind_tokens:
+        rank.kernel(NCCL, 5000, 6000, COMM + 1, launch=20, inside="start dispatch chunk=1")
+    assert ("count exchange" in causes_in(report(as_kineto(tmp_path, rank)))) != behind_tokens
 
 
 def interleaved():
@@ -157,6 +175,7 @@ def test_another_micro_batchs_work_hides_and_a_pause_is_not_exposed(tmp_path, wr
     assert (step["micro_batches"], step["interleaved"], step["step_ms"], step["compute_ms"]) == (2, True, 100, 69)
     assert step["exposed_ms"] == 31 and [row["exposed_ms"] for row in layers] == [1 + 9, 20 + 1]
     assert step["interleave_saves_ms"] == 0 and not any("interleave" in row["advice"] for row in summary["advice"])
+    assert "ramp" in advice_in(summary)
 
 
 def test_a_large_model_has_a_short_report(tmp_path, capsys):

@@ -203,6 +203,11 @@ class MainThread:
 
 
 def _started(run: Callable[[], None]) -> threading.Thread:
-    thread = threading.Thread(target=run, name="smartmoe-state", daemon=True)
+    def unprofiled() -> None:
+        # A profiler of all threads crashes on a receive that began in one recording and ends in a later one.
+        torch.autograd._enable_record_function(False)
+        run()
+
+    thread = threading.Thread(target=unprofiled, name="smartmoe-state", daemon=True)
     thread.start()
     return thread
