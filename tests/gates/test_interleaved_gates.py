@@ -82,7 +82,7 @@ def results_of(loop, model, micro_step, steps=1, count=4):
     """All that the steps leave behind, with the losses that the micro-batches have not collected."""
     results, optimizer = [], torch.optim.SGD(model.parameters(), 0.1)
     for _ in range(steps):
-        results += loop(partial(micro_step, model), range(count)), smartmoe.balance_loss(model).detach()
+        results += loop(partial(micro_step, model), range(count), model), smartmoe.balance_loss(model).detach()
         results.append([weight.grad for weight in model.parameters()])
         optimizer.step(), optimizer.zero_grad()
         results += deepcopy(list(model.buffers())), [tuple(load) for load in smartmoe.load_statistics(model).values()]
@@ -127,8 +127,8 @@ def check_masks_before_and_after():
     def results(loop):
         model = model_of("mixtral", REENTRANT)()
         set_masks(model, 0)
-        found = [training(model, 0), loop(partial(training, model), range(3))]
-        found += loop(partial(with_masks, model), [2, 3]), model.layers[0].mask
+        found = [training(model, 0), loop(partial(training, model), range(3), model)]
+        found += loop(partial(with_masks, model), [2, 3], model), model.layers[0].mask
         output = model(x := batch(5))  # with the last micro-batch's mask
         set_masks(model, 4)
         return found, output.sum().backward(), x.grad
@@ -171,7 +171,7 @@ def check_inference():
 def check_backward_after_the_loop():
     def results(loop):
         model = model_of("mixtral")()
-        outputs = [model(batch(9)), *loop(lambda index: model(batch(index)), range(3))]
+        outputs = [model(batch(9)), *loop(lambda index: model(batch(index)), range(3), model)]
         loss = smartmoe.balance_loss(model)
         gradient = torch.autograd.grad(loss, model.layers[1].gate.gate.weight, retain_graph=True)
         for output in outputs:
@@ -180,7 +180,7 @@ def check_backward_after_the_loop():
 
     assert_close(results(smartmoe.interleave), results(plain_loop))
     model = model_of("mixtral", PLAIN)()
-    outputs = smartmoe.interleave(lambda index: (set_masks(model, index), model(batch(index)))[1], range(3))
+    outputs = smartmoe.interleave(lambda index: (set_masks(model, index), model(batch(index)))[1], range(3), model)
     with pytest.raises(RuntimeError, match="call backward inside the micro_step"):
         outputs[0].sum().backward()
 
@@ -278,7 +278,7 @@ def check_a_step_after_a_failure():
     def after_failure():
         model = model_of("mixtral", REENTRANT)()
         with pytest.raises(KeyError):
-            smartmoe.interleave(partial(failing, model), range(3))
+            smartmoe.interleave(partial(failing, model), range(3), model)
         smartmoe.load_statistics(model)
         return model
 
@@ -308,7 +308,7 @@ def check_settings_round_a_forward():
         return before, after, process_wide()
 
     model, before = model_of("naive")(), process_wide()
-    assert smartmoe.interleave(micro_step, range(4)) == plain_loop(micro_step, range(4))
+    assert smartmoe.interleave(micro_step, range(4), model) == plain_loop(micro_step, range(4))
     assert process_wide() == before
 
 
@@ -344,9 +344,9 @@ def check_a_change_of_mode_is_refused():
 
     model = model_of("naive")()
     with pytest.raises(RuntimeError, match=r"called train\(\) or eval\(\)"):
-        smartmoe.interleave(micro_step, range(3))
+        smartmoe.interleave(micro_step, range(3), model)
     model.eval()
-    smartmoe.interleave(lambda index: training(model.train(), index), range(3))  # all of them see the same
+    smartmoe.interleave(lambda index: training(model.train(), index), range(3), model)  # all of them see the same
 
 
 # Compiled code.
