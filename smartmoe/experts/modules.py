@@ -175,12 +175,18 @@ class Differentiated(Experts):
 
     def weight_grad(self, weights: Weights, tapes: Sequence[Tape], wanted: Sequence[bool], scale: float) -> Grads:
         grads: Grads = []
+        unscaled = []
         leaves = tapes[0].notes.leaves if tapes else self._leaves
         for index, (weight, leaf, is_wanted) in enumerate(zip(weights, leaves, wanted)):
             grad, leaf.grad = leaf.grad, None
             if is_wanted and index % len(self.parameters) < self.scaled:  # borrowed weights repeat the pattern
-                grad = torch.zeros_like(weight) if grad is None else grad if scale == 1 else grad.mul_(scale)
+                if grad is None:
+                    grad = torch.zeros_like(weight)
+                else:
+                    unscaled.append(grad)
             grads.append(grad if is_wanted else None)
+        if unscaled and scale != 1:
+            torch._foreach_mul_(unscaled, scale)
         return grads
 
     def stand_in(self, x: Tensor) -> tuple[Experts, Weights]:
@@ -228,8 +234,8 @@ class Modules(Differentiated):
         super().__init__(modules, len(modules), dtype, outputs)
 
     def apply(self, rows: Tensor, counts: list[int]) -> Tensor:
-        # An expert may work in place, which autograd forbids on the views that split() returns.
-        parts = torch.ops.aten.split_with_sizes_copy(rows, counts)
+        # An expert may work in place, which autograd forbids on split()'s views. It is safe, as nobody reads `rows`.
+        parts = rows.unsafe_split_with_sizes(counts)
         return torch.cat(list(map(call_expert, self.modules, parts)))
 
     def forward(

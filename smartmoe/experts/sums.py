@@ -8,15 +8,15 @@ from torch import Tensor
 
 from smartmoe.experts.slots import empty_sums, stable_order
 
-STRIP = 1 << 18  # values that one CPU thread widens to float32 at a time
+STRIP = 1 << 18  # values that one CPU thread works on at a time
 
 
 def strips(rows: Tensor, *others: Tensor) -> Iterable[Sequence[Tensor]]:
-    """The same few rows of each tensor at a time, if `rows` have 16 bits and are on a CPU; otherwise all at once.
+    """The same few rows of each tensor at a time on a CPU, and all at once on a GPU.
 
-    A float32 copy of all rows would miss the cache, and the allocator would fetch fresh pages for it in every step.
+    A product or a float32 copy of all rows would miss the cache, and the allocator would fetch fresh pages for it in every step.
     """
-    if rows.itemsize > 2 or not rows.is_cpu or rows.numel() <= (most := STRIP * torch.get_num_threads()):
+    if not rows.is_cpu or rows.numel() <= (most := STRIP * torch.get_num_threads()):
         return [(rows, *others)]
     count = -(-rows.numel() // most)
     return zip(*(each.chunk(count) for each in (rows, *others)))
