@@ -4,11 +4,11 @@ import math
 import os
 from pathlib import Path
 
-from transformers import AutoTokenizer, GPT2Tokenizer, PreTrainedConfig, PreTrainedTokenizerBase
+from transformers import AutoConfig, AutoTokenizer, GPT2Tokenizer, PreTrainedConfig, PreTrainedTokenizerBase
 
 from smartmoe.models import megatron
 from smartmoe.models.files import read_json, reading
-from smartmoe.models.folders import find_folder
+from smartmoe.models.folders import CONFIG, find_folder
 
 TRANSFORMERS_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.txt")
 
@@ -26,7 +26,10 @@ def load_tokenizer(
     folder = find_folder(name_or_folder, weights=False)
     if not (vocab_file or merge_file) and any((folder / name).exists() for name in TRANSFORMERS_FILES):
         with reading(folder):
-            return AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+            # Transformers picks the class by the model's type, and an upcycled model keeps the dense one's tokenizer.
+            family = read_json(folder / CONFIG).get("upcycled_from") if (folder / CONFIG).exists() else None
+            config = AutoConfig.for_model(family) if family else None
+            return AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
     vocab = read_json(Path(vocab_file or beside(folder, "vocab.json", "--vocab-file")))
     path = Path(merge_file or beside(folder, "merges.txt", "--merge-file"))
     with reading(path):
