@@ -31,7 +31,8 @@ class UpcycledMLP(ModelExperts):
     def follows_recipe(self) -> bool:
         """Whether it still routes as it was built to. A program may have changed or replaced the gate."""
         gate, top_k = self.gate, self.recipe.top_k
-        if type(gate) is not TopKGate or gate.state_dict().keys() != {"gate.weight"}:
+        names = [name for name, _ in (*gate.named_parameters(), *gate.named_buffers())]
+        if type(gate).forward is not TopKGate.forward or names != ["gate.weight"]:
             return False
         return (gate.top_k, gate.normalize, gate.score, gate.scale, gate.groups) == (top_k, top_k > 1, "softmax", 1, 1)
 

@@ -14,10 +14,12 @@ from ranks import on_ranks
 from safetensors.torch import load_file, save_file
 from tiny_models import DENSE, LLAMA, assert_same_outputs, auto_class, error_of, greedy, tiny, tokens_of
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.distributed.fsdp import fully_shard
 from transformers import (
     AutoModelForCausalLM,
     AutoModelForSequenceClassification,
     GPT2LMHeadModel,
+    LlamaTokenizer,
     PreTrainedTokenizerFast,
 )
 from transformers.trainer_utils import load_sharded_checkpoint
@@ -135,6 +137,8 @@ def resume_and_save(root, out, cases):
         model, reference = upcycled(case, seed=2), smartmoe.from_pretrained(root / case / "saved", world_size=1)
         load_sharded_checkpoint(model, root / case / "saved", strict=False)  # as `Trainer` does
         assert_same_outputs(model, reference, dist.get_rank())
+        if case == "qwen2":
+            fully_shard(smartmoe.shard_experts(model))
         model.save_pretrained(out / case, max_shard_size="2KB")
         assert_same_outputs(AutoModelForCausalLM.from_pretrained(out / case), reference, 0)
         assert_same_outputs(smartmoe.from_pretrained(out / case), reference, dist.get_rank())
@@ -151,6 +155,14 @@ def test_a_model_that_was_upcycled_block_by_block_resumes(tmp_path):
         smartmoe.replace_mlps(block, 3, top_k=1)
     load_sharded_checkpoint(model, tmp_path, strict=False)
     assert_same_outputs(model, saved, 0)
+
+
+def test_the_tokenizer_stays_that_of_the_dense_model(tmp_path):
+    """Transformers would give a Mixtral another class, which pads on the other side."""
+    vocab = {word: number for number, word in enumerate(["<unk>", "<s>", "</s>", "▁", "a"])}
+    (tokenizer := LlamaTokenizer(vocab=vocab, merges=[], pad_token="</s>")).save_pretrained(tmp_path)
+    upcycled("llama").save_pretrained(tmp_path)
+    assert smartmoe.load_tokenizer(tmp_path)(["a", "a a"], padding=True) == tokenizer(["a", "a a"], padding=True)
 
 
 def test_a_counterpart_that_has_become_another_model_opens_as_that(tmp_path):
