@@ -6,6 +6,7 @@ import io
 import os
 import pickle
 import sys
+import threading
 import time
 import warnings
 import weakref
@@ -38,7 +39,7 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import smartmoe
-from smartmoe.parallel.state import mark
+from smartmoe.parallel.state import mark, readers
 from smartmoe.parallel.state.server import Server
 from smartmoe.parallel.state.share import share_of
 from smartmoe.parallel.waiting import wait_until
@@ -81,6 +82,33 @@ def assert_same_state(model_state, optimizer_state, reference, optimizer):
     assert_close(dict(model_state), dict(reference.state_dict()))
     assert optimizer_state["param_groups"] == optimizer.state_dict()["param_groups"]
     assert_close(optimizer_state["state"], optimizer.state_dict()["state"])
+
+
+# A rank guesses from the clock whether its program has come to rest. With this, it never guesses too early.
+unhurried = patch.multiple(readers, BLOCKED_SECONDS=600, SETTLE_SECONDS=600, PAUSE_SECONDS=600)
+
+
+def meet(name):
+    """A barrier of two ranks, after which neither can still be found inside an earlier collective."""
+    store = dist.group.WORLD.get_group_store()
+    store.set(f"{name}/{dist.get_rank()}", "")
+    store.wait([f"{name}/{1 - dist.get_rank()}"])
+
+
+@contextmanager
+def late(name, method="_caught_up"):
+    """Rank 1 runs the block only once rank 0's request has reached this method of its `Readers`."""
+    asked, real = threading.Event(), getattr(readers.Readers, method)
+
+    def noting(*args):
+        asked.set()
+        return real(*args)
+
+    with patch.object(readers.Readers, method, noting):
+        meet(name)
+        if dist.get_rank() == 1:
+            asked.wait()
+        yield
 
 
 def any_rank_saves_alone(folder, replicas, experts, order):
@@ -132,25 +160,33 @@ def test_every_wrapper_takes_its_share_of_a_whole_state(ranks, replicas, experts
     on_ranks(ranks, loads_of_a_whole_state, replicas, experts, order)
 
 
+@unhurried
 def slow_and_busy_peers():
     bare, model, optimizer = trained("ddp", steps=1)
     reference, first = alone()[0], dist.get_rank() == 0
     backward(model, share(batch(1)))
-    time.sleep(0 if first else 0.7)
-    optimizer.step()
-    if first:
-        assert_close(bare.state_dict(), reference.state_dict())
-    optimizer.zero_grad(), model(share(batch(2)))  # the other rank waits here
-
-    for edit, pause in (lambda p: p.mul_(2), 0.7), (lambda p: p.data.add_(1), 0.2):
-        time.sleep(0 if first else pause)
-        with torch.no_grad():
-            for parameter in *bare.parameters(), *reference.parameters():
-                edit(parameter)
+    with late("step"):
+        optimizer.step()
         if first:
             assert_close(bare.state_dict(), reference.state_dict())
+    optimizer.zero_grad(), model(share(batch(2)))  # the other rank waits here
+
+    for name, edit in ("counted", lambda p: p.mul_(2)), ("uncounted", lambda p: p.data.add_(1)):
+        with late(name), torch.no_grad():
+            for parameter in *bare.parameters(), *reference.parameters():
+                edit(parameter)
+            if first:
+                assert_close(bare.state_dict(), reference.state_dict())
         dist.barrier()
 
+    with late("experts alone", "_settle"):  # no dense weight shows this change
+        for each in bare, reference:
+            each.get_parameter(STACK).data.add_(1)
+        if first:
+            assert_close(bare.state_dict(), reference.state_dict())
+    dist.barrier()
+
+    meet("all read")
     for _ in range(3):  # no barrier is needed where all ranks read
         kept = copy.deepcopy(bare.state_dict())
         bare.load_state_dict(Model(seed=1).state_dict())
@@ -159,6 +195,7 @@ def slow_and_busy_peers():
     dist.barrier()
 
     backward(model, share(batch(2)))
+    meet("before the step")
     if first:
         with pytest.raises(RuntimeError, match=r"rank 1 cannot be read: it has gone on .* after `optimizer.step\(\)`"):
             through_a_file(bare.state_dict())
@@ -181,6 +218,7 @@ def swapped_weights():
 
     for ours, theirs in (2, 1), (1, 2), (2, 2):  # the other rank has swapped back already, or in already, or waits
         swap(ours if first else theirs)
+        meet(f"swapped to {ours} and {theirs}")
         if first and ours != theirs:
             with pytest.raises(RuntimeError, match="not made the same"):
                 through_a_file(bare.state_dict())
@@ -192,6 +230,7 @@ def swapped_weights():
     for parameter in bare.parameters():
         parameter.data += dist.get_rank()
     optimizer.step()
+    meet("stepped")
     assert len(through_a_file(bare.state_dict())[STACK]) == 4
     dist.barrier()
 
@@ -222,6 +261,7 @@ def averages_from_before_the_wrapper():
         average, forgotten, spread = copy.deepcopy(bare), copy.deepcopy(bare), not runs
         model = wrap(bare, "ddp") if spread else bare
         train(model, adam(model), [0], part=share if spread else lambda tokens: tokens)
+        meet(f"trained {spread}")
         for old, new in zip(average.state_dict().values(), bare.state_dict().values(), strict=True):
             old.lerp_(new, 0.25)
         runs.append(through_a_file(average.state_dict()) if first else {})
@@ -302,6 +342,7 @@ def test_ranks_that_pass_the_state_around_or_load_one_fetch_nothing(tmp_path):
     on_ranks(2, ranks_that_do_not_write, tmp_path)
 
 
+@unhurried
 def writes_and_averages():
     for kind in "stacked", "modules":
         runs = []
@@ -309,6 +350,7 @@ def writes_and_averages():
             average, kept = copy.deepcopy(bare), bare.state_dict()
             for step in range(2):
                 train(model, optimizer, [step], part=share if model is not bare else lambda tokens: tokens)
+                meet(f"{kind} {len(runs)} {step}")
                 for old, new in zip(average.state_dict().values(), bare.state_dict().values(), strict=True):
                     old.lerp_(new, 0.25) if step else old.copy_(0.5 * old + 0.5 * new)
             if kind == "stacked":
@@ -334,6 +376,7 @@ def state_that_mixes_experts():
     assert through_a_file(layer.state_dict())["experts.activation.weight"].tolist() == [0.25]
     train(model, optimizer, [0])
     assert through_a_file(optimizer.state_dict())["state"][0]["mu_product"] < 1
+    dist.barrier()
     layer.experts.activation.weight.grad += dist.get_rank()
     torch.optim.SGD(layer.parameters(), 1).step()
     with pytest.raises(ValueError, match="'activation.weight' mixes the experts"):
@@ -514,6 +557,7 @@ def no_warning():
         yield
 
 
+@patch.object(mark, "PATIENCE_SECONDS", 600)
 def marked_shares():
     formats = [
         through_a_file,
@@ -590,7 +634,7 @@ def test_each_ranks_own_share_can_still_be_saved_and_loaded():
 
 def dropped_models():
     bare, model, optimizer = trained("ddp")
-    readers, weights = share_of(bare.blocks[0].moe).readers, weakref.ref(bare.get_parameter(STACK))
+    ours, weights = share_of(bare.blocks[0].moe).readers, weakref.ref(bare.get_parameter(STACK))
     if dist.get_rank() == 1:
         del bare, model, optimizer
         gc.collect()
@@ -600,7 +644,7 @@ def dropped_models():
         assert_same_state(*through_a_file([bare.state_dict(), optimizer.state_dict()]), *alone())
         del bare, model, optimizer
         gc.collect()
-    assert wait_until(lambda: not readers.kept, 10)
+    assert wait_until(lambda: not ours.kept, 60 * PATIENCE)
 
 
 def test_a_rank_that_has_dropped_its_model_keeps_the_experts_until_all_have():
@@ -611,10 +655,16 @@ def job(rank, folder, ending):
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
     bare, _, optimizer = trained("ddp")
+    meet("trained")
     if ending == "saves last":
         dist.destroy_process_group()
-        if rank == 0:
-            time.sleep(1)
+        if rank == 1:  # its server leaves when the program has ended
+            server = share_of(bare.blocks[0].moe).readers.server
+            leave = server.leave
+            server.leave = lambda **options: (leave(**options), (folder / "ended").touch())
+        else:
+            while not (folder / "ended").exists():
+                time.sleep(0.01)
             torch.save([bare.state_dict(), optimizer.state_dict()], folder / "state")
     elif rank == 0:
         with pytest.raises(RuntimeError):
@@ -634,7 +684,7 @@ def test_a_rank_outlasts_a_save_but_never_keeps_a_rank_waiting(tmp_path, ending,
         for process in ranks:
             process.start()
         for process in ranks:
-            process.join(20 * PATIENCE)
+            process.join(60 * PATIENCE)
         assert [process.exitcode for process in ranks] == [0, status]
     finally:
         for process in ranks:

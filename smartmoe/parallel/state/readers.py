@@ -19,6 +19,9 @@ from smartmoe.parallel.state.witness import Witness, have_parted
 from smartmoe.parallel.waiting import wait_until
 from smartmoe.planner.placement import Placement
 
+SETTLE_SECONDS = 2  # at most, for the program to come to rest before its values are read
+PAUSE_SECONDS = 0.5  # after which a program that computes nothing is at rest, and one that reads nothing has stopped
+
 
 class Share:
     """Values that other ranks may read, and a clock that counts their changes alike on all ranks.
@@ -214,14 +217,16 @@ class Readers:
     def _settle(self) -> None:
         """Changes through `.data` are counted nowhere, so let the program come to rest first."""
         main = MainThread()
-        wait_until(
-            lambda: self.server.leaving or self._last_read == math.inf or main.blocked() > 0.2 or main.idle() > 0.5, 2
-        )
+
+        def is_at_rest() -> bool:
+            return self._last_read == math.inf or main.blocked() > 0.2 or main.idle() > PAUSE_SECONDS
+
+        wait_until(lambda: self.server.leaving or is_at_rest(), SETTLE_SECONDS)
 
     def _is_reading(self) -> bool:
         """Also in the pause between two tensors."""
         pause = time.monotonic() - self._last_read
-        return pause < 0 or (pause < 0.5 and not is_communicating())
+        return pause < 0 or (pause < PAUSE_SECONDS and not is_communicating())
 
 
 def _exists(group: dist.ProcessGroup | None) -> bool:
