@@ -4,6 +4,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -65,6 +66,36 @@ def train_generate_save(family, folder, sizes):
 def test_gradients_text_and_saved_weights_match_one_process(ranks, family, sizes, tmp_path):
     tiny(family).save_pretrained(tmp_path)
     on_ranks(ranks, train_generate_save, family, tmp_path, sizes)
+
+
+def compiled_and_adapted(folder):
+    def compiled(model, fullgraph):
+        torch.compiler.reset()
+        for block in model.model.layers:
+            block.compile(backend="aot_eager", fullgraph=fullgraph)
+        return model
+
+    def adapted(model, **targets):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(r=2, init_lora_weights=False, **targets))
+
+    def assert_same_gradients(model, reference, batches):
+        loss_of(model.train(), dist.get_rank() % batches).backward()
+        (sum(loss_of(reference, each) for each in range(batches)) / batches).backward()
+        trained = [[whole(p.grad) for p in each.parameters() if p.requires_grad] for each in (model, reference)]
+        torch.testing.assert_close(*trained, **CLOSE)
+
+    for sizes, batches in ({"tp_size": 2, "ep_size": 2}, 1), ({"fsdp_size": 2, "ep_size": 2}, 2):
+        assert_same_gradients(compiled(load(folder, **sizes), fullgraph=batches == 1), tiny("olmoe"), batches)
+        with pytest.raises(RuntimeError, match="DTensor"):  # PEFT's own error
+            loss_of(adapted(load(folder, **sizes), target_parameters=["experts.down_proj"]), 0)
+    pair = load(folder, tp_size=2, ep_size=2), tiny("olmoe")
+    assert_same_gradients(*(adapted(each, target_modules=["q_proj"]) for each in pair), 1)
+
+
+def test_it_compiles_and_takes_lora_on_attention(tmp_path):
+    tiny("olmoe").save_pretrained(tmp_path)
+    on_ranks(2, compiled_and_adapted, tmp_path, seconds=120)
 
 
 def under_trainer(folder):
