@@ -17,6 +17,7 @@ Building a model
     mlps.py           finds a dense model's MLPs, by the names in mlp_parts.py
     plug_in.py        smartmoe inside transformers' own expert parallelism
 Using it
+    adapters.py       prepares a model for any of PEFT's adapters
     lora.py           hands PEFT's adapters to a Hugging Face model's experts
     low_rank.py       applies them there
     routers.py        gives Hugging Face's routers a loss that `balance_loss` collects
@@ -30,13 +31,16 @@ Using it
     remote_code.py    saves any other with its own code, which is modeling_upcycled.py
 """
 
-from smartmoe.models import lora
+from smartmoe.models import adapters, lora
 from smartmoe.models.generation import generate
 from smartmoe.models.hf_experts import TransformersExperts
+from smartmoe.models.resuming import load_sharded_checkpoint
 from smartmoe.models.saving import save_pretrained
 from smartmoe.models.stacks import ModelExperts
-from smartmoe.parallel.patches import adapt_peft, adapt_transformers
+from smartmoe.parallel.patches import adapt_peft, adapt_resuming, adapt_transformers, prepare_for_adapters
 
 # Here, so that unpickling a model does it too.
 adapt_transformers(ModelExperts, save_pretrained, generate)
+adapt_resuming(load_sharded_checkpoint)
 adapt_peft(TransformersExperts, lora)
+prepare_for_adapters(adapters)

@@ -4,7 +4,7 @@
 `strict=False`. It would skip every weight that has another name on disk, and so most families' experts.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from copy import deepcopy
 from typing import Any
 
@@ -134,3 +134,14 @@ def _take_converted(given: dict[str, Tensor], shares: Shares, known: dict[str, T
     for name, converter in others.items():
         for target, value in converter.convert(name, model=model, config=model.config).items():
             shares.state[target] = value[0] if isinstance(value, list) else value
+
+
+def load_sharded_checkpoint(original: Callable[..., Any], model: Any, *args: Any, **kwargs: Any) -> Any:
+    """Reports the keys that no file has filled and those that were of no use, as the loads themselves found them."""
+    if not any(routed_layers(model)):
+        return original(model, *args, **kwargs)
+    loads: list[Any] = []
+    with model.register_load_state_dict_post_hook(lambda _, keys: loads.append(keys)):
+        by_name = original(model, *args, **kwargs)
+    missing = set(by_name.missing_keys).intersection(*(load.missing_keys for load in loads))
+    return type(by_name)(sorted(missing), sorted(key for load in loads for key in load.unexpected_keys))

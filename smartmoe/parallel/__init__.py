@@ -5,6 +5,7 @@ Start here
     experts.py           tells which tensors are the experts', and which model a layer is part of
     groups.py            finds the ranks that hold the same experts
     pipeline.py          keeps layers and gates within their pipeline stage
+    trainers.py          corrects Lightning's `predict` and TRL's update of a reference model
 Averaging gradients
     ddp.py               under torch's DDP
     fsdp.py              under FSDP2: `shard_experts`

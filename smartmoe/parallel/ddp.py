@@ -6,7 +6,7 @@ experts. So the experts go on its ignore list before it touches them, and are av
 
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -77,6 +77,23 @@ def check_layer(layer: RoutedExperts, _: Tensor) -> None:
         _CHECKED.add(layer.experts)
 
 
+def sync_module_states(
+    original: Callable[..., None],
+    module: nn.Module,
+    process_group: dist.ProcessGroup,
+    broadcast_bucket_size: int,
+    src: int,
+    params_and_buffers_to_ignore: Iterable[str],
+    *args: Any,
+    **kwargs: Any,
+) -> None:
+    """The step of DDP's constructor that copies one rank's weights to the others, for programs that call it alone."""
+    ignored = set(params_and_buffers_to_ignore)
+    if not any(vars(ddp).get("parameters_to_ignore") is params_and_buffers_to_ignore for ddp in _HELPERS):  # not by DDP
+        ignored.update(_sync_experts(module, process_group))
+    original(module, process_group, broadcast_bucket_size, src, ignored, *args, **kwargs)
+
+
 def refuse_join(
     original: Callable[..., None],
     join: object,
@@ -118,22 +135,29 @@ def _require_ignore_list(ddp: DistributedDataParallel) -> None:
 
 
 def _take_over_experts(ddp: DistributedDataParallel, model: nn.Module, layers: list[RoutedExperts]) -> None:
-    theirs = set()
     for layer in layers:
         set_model(layer, model)
         _check_group(ddp.process_group, layer)
-        tensors = [*layer.experts.parameters(), *layer.experts.buffers()]
-        theirs.update(tensors)
-        if group := replicas(layer, ddp.process_group):
-            copy_from_first_rank(tensors, group)
-    if not any(p.requires_grad and p not in theirs for p in model.parameters()):
+    theirs = _sync_experts(model, ddp.process_group)
+    if not any(p.requires_grad and name not in theirs for name, p in model.named_parameters()):
         raise ValueError("DDP has nothing to do if only experts train: use smartmoe.DistributedGroupedDataParallel")
-    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
-    ddp.parameters_to_ignore.update(name for name, tensor in named if tensor in theirs)
+    ddp.parameters_to_ignore.update(theirs)
     under_ddp(layers, ddp.process_group)
     ddp.register_forward_pre_hook(_before_forward)
     ddp.register_forward_hook(_after_forward)
     _HELPERS[ddp] = _helpers(ddp, model)
+
+
+def _sync_experts(model: nn.Module, ranks: dist.ProcessGroup) -> set[str]:
+    """Make the replicas of each spread expert equal. Returns all names of the experts' tensors."""
+    theirs = set()
+    for layer in spread_layers(model):
+        tensors = [*layer.experts.parameters(), *layer.experts.buffers()]
+        theirs.update(tensors)
+        if group := replicas(layer, ranks):
+            copy_from_first_rank(tensors, group)
+    named = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
+    return {name for name, tensor in named if tensor in theirs}
 
 
 def _check_group(group: dist.ProcessGroup, layer: RoutedExperts) -> None:

@@ -24,7 +24,18 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, 
 from smartmoe.dispatch.turns import Attributes, Switch
 from smartmoe.gates import attached, loss, selection_bias
 from smartmoe.groups import rank_and_size
-from smartmoe.parallel import clipping, ddp, experts, fsdp, pipeline, reducer, scaling, sharing, tensor_parallel
+from smartmoe.parallel import (
+    clipping,
+    ddp,
+    experts,
+    fsdp,
+    pipeline,
+    reducer,
+    scaling,
+    sharing,
+    tensor_parallel,
+    trainers,
+)
 from smartmoe.parallel.interleaved_ddp import InterleavedDDP
 from smartmoe.parallel.interleaved_fsdp import InterleavedFSDP
 from smartmoe.parallel.overrides import Methods, OwnAttributes
@@ -120,6 +131,36 @@ TRAINING_PATCHES = (
         ddp.refuse_join,
         ("torch.distributed.algorithms.join:Join.__init__",),
         "the same number of batches on every rank",
+    ),
+    # Lightning calls this before `validate`, `test` and `predict`. Rank 0's experts would overwrite the others'.
+    Patch(
+        "torch.distributed.utils:_sync_module_states",
+        ("module", "process_group", "broadcast_bucket_size", "src", "params_and_buffers_to_ignore"),
+        ddp.sync_module_states,
+        ("torch.distributed.utils:_sync_module_states",),
+        "an earlier version of torch",
+    ),
+)
+
+TRAINER_PATCHES = (
+    # `predict` gives the ranks different numbers of batches. One that has ended would leave the rest waiting.
+    *(
+        Patch(
+            f"{package}.loops.prediction_loop:_PredictionLoop.run",
+            ("self",),
+            trainers.predict_while_serving,
+            (f"{package}:Trainer.predict",),
+            "Lightning 2.6",
+        )
+        for package in ("lightning.pytorch", "pytorch_lightning")
+    ),
+    # With `sync_ref_model`, a rank's experts would be blended into a reference model that holds all of them.
+    Patch(
+        "trl.trainer.callbacks:SyncRefModelCallback._sync_target_model",
+        ("model", "target_model", "alpha"),
+        trainers.blend_whole_model,
+        ("trl.trainer.callbacks:SyncRefModelCallback.sync_target_model",),
+        "TRL 1.21",
     ),
 )
 
@@ -295,6 +336,11 @@ def _once_imported(module: str, name: str, action: Callable[[Any], None]) -> Non
     _notice_imports()
 
 
+def _install_once_imported(patch: Patch) -> None:
+    module, _, path = patch.target.partition(":")
+    _once_imported(module, path.partition(".")[0], lambda _: install(patch))
+
+
 def _notice_imports(*_: object) -> None:
     for module, name in () if torch.compiler.is_compiling() else list(_AWAITED):
         if (found := getattr(sys.modules.get(module), name, None)) and (action := _AWAITED.pop((module, name), None)):
@@ -338,6 +384,8 @@ def _on_save(layer: RoutedExperts, *_: object) -> None:
 def _adapt_training_tools() -> None:
     for patch in TRAINING_PATCHES:
         install(patch)
+    for patch in TRAINER_PATCHES:
+        _install_once_imported(patch)
     # ZeroRedundancyOptimizer would broadcast one rank's experts over the others'.
     register_optimizer_step_pre_hook(ddp.refuse_zero_redundancy)
 
@@ -357,6 +405,12 @@ def adapt_transformers(ours: type[nn.Module], save_pretrained: Callable, generat
     saves = partial(divert, save_pretrained)
     install(Patch(saving, ("self", "save_directory"), saves, (saving,), "smartmoe.save_checkpoint"))
     install(Patch(generating, ("self",), partial(divert, generate), (generating,), "`smartmoe generate`"))
+
+
+def adapt_resuming(load_sharded_checkpoint: Callable) -> None:
+    """`Trainer` would warn of missing experts, since this function compares the names on disk with those in memory."""
+    target = "transformers.trainer_utils:load_sharded_checkpoint"
+    _install_once_imported(Patch(target, ("model",), load_sharded_checkpoint, (), ""))  # nothing to refuse
 
 
 def offer_expert_parallelism(name: str, implementation: str) -> None:
@@ -394,6 +448,17 @@ def adapt_peft(ours: type[nn.Module], lora: ModuleType) -> None:
             install(Patch(f"{module}:ParamWrapper.{name}", parameters, partial(divert, function), tool, instead))
 
     _once_imported(module, "ParamWrapper", install_all)
+
+
+def prepare_for_adapters(adapters: ModuleType) -> None:
+    """PEFT would skip an adapter's part for a split or upcycled MLP, and take a rank's experts for all of them."""
+    injecting = "peft.tuners.tuners_utils:BaseTuner.inject_adapter"
+    for target, parameters, function in (
+        (injecting, ("self", "model", "adapter_name"), adapters.inject_adapter),
+        ("peft.utils.save_and_load:get_peft_model_state_dict", ("model",), adapters.with_whole_experts),
+        ("peft.utils.save_and_load:set_peft_model_state_dict", ("model",), adapters.with_whole_experts),
+    ):
+        _install_once_imported(Patch(target, parameters, function, (target,), "PEFT 0.22"))
 
 
 def wrapper_switches(model: nn.Module | None) -> list[Switch] | None:

@@ -3,6 +3,7 @@
 import copy
 import time
 from itertools import product
+from unittest.mock import patch
 
 import peft
 import pytest
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from peft.tuners.lora.layer import ParamWrapper
 from ranks import on_ranks
 from safetensors.torch import save_file
-from tiny_models import assert_same_outputs, error_of, greedy, loss_of, tiny, tokens_of
+from tiny_models import DENSE, assert_same_outputs, error_of, greedy, loss_of, tiny, tokens_of
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 from transformers import AutoModelForCausalLM
@@ -68,7 +69,7 @@ def without_wrapper(model):
 
 def assert_same_adapters(model, reference):
     ours, theirs = map(peft.get_peft_model_state_dict, (model, reference))
-    assert any(".experts." in key for key in theirs)
+    assert any(".experts." in key for key in theirs) or not any(".experts" in key for key in reference.state_dict())
     whole = {key: t.full_tensor() if hasattr(t, "full_tensor") else t for key, t in ours.items()}
     torch.testing.assert_close(whole, theirs, **CLOSE)
     return whole
@@ -104,6 +105,8 @@ def train_resume_merge(family, folder, targets, wrapper, options):
     reopened = peft.PeftModel.from_pretrained(smartmoe.from_pretrained(folder, **options), folder / "adapter")
     assert_same_outputs(reopened, reference, mine)
     model.merge_and_unload().save_pretrained(folder / "merged")
+    if family in DENSE:  # it is a plain model now, whose other ranks do not wait for the save
+        dist.barrier()
     merged = AutoModelForCausalLM.from_pretrained(folder / "merged")
     torch.testing.assert_close(merged.state_dict(), reference.merge_and_unload().state_dict(), **CLOSE)
 
@@ -117,6 +120,7 @@ def train_resume_merge(family, folder, targets, wrapper, options):
         (4, "granitemoe", BOTH, with_fsdp, {"world_size": 2}),
         (2, "llama4_text", BOTH, compiled, {}),
         (2, "olmoe", BOTH, without_wrapper, {"same_tokens": True}),
+        (3, "llama", {"target_modules": "all-linear"}, DistributedDataParallel, {}),
         (1, "deepseek_v3", {"target_modules": "all-linear"}, without_wrapper, {}),
     ],
 )
@@ -197,10 +201,11 @@ def merge_at_different_times(folder):
     late.merge_and_unload().save_pretrained(folder / "merged")
     merged, expected = AutoModelForCausalLM.from_pretrained(folder / "merged"), adapted(tiny("mixtral"))
     torch.testing.assert_close(merged.state_dict(), expected.merge_and_unload().state_dict(), **CLOSE)
-    if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match="merged adapters"):
-            alone.merge_and_unload().save_pretrained(folder / "half")
-    dist.barrier()
+    with patch("smartmoe.parallel.state.readers.BLOCKED_SECONDS", 0.1):  # the other rank will never merge
+        if dist.get_rank() == 0:
+            with pytest.raises(RuntimeError, match="merged adapters"):
+                alone.merge_and_unload().save_pretrained(folder / "half")
+        dist.barrier()
     assert not (folder / "half/config.json").exists()
 
 

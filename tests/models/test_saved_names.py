@@ -6,6 +6,7 @@ import torch.distributed as dist
 from ranks import on_ranks
 from safetensors.torch import load_file
 from tiny_models import DENSE, SPARSE, assert_same_outputs, error_of, tiny
+from transformers import trainer_utils
 
 import smartmoe
 
@@ -26,6 +27,23 @@ def test_every_family_on_three_ranks(tmp_path):
     for family in DENSE | SPARSE:
         tiny(family).save_pretrained(tmp_path / family)
     on_ranks(3, load_each_family, tmp_path, seconds=120)
+
+
+def load_shards(folder):
+    model = smartmoe.from_pretrained(folder / "whole")
+    assert trainer_utils.load_sharded_checkpoint(model, folder / "whole", strict=False) == ([], [])
+    found = trainer_utils.load_sharded_checkpoint(model, folder / "other", strict=False)
+    assert found == (["model.layers.1.mlp.experts.down_proj", "model.norm.weight"], ["model.scale"])
+
+
+def test_trainer_is_told_only_of_keys_that_are_really_missing_or_unexpected(tmp_path):
+    model = tiny("mixtral")
+    model.save_pretrained(tmp_path / "whole", max_shard_size="10KB")
+    state = model.state_dict()
+    state["model.scale"] = state.pop("model.norm.weight")
+    del state["model.layers.1.mlp.experts.down_proj"]
+    model.save_pretrained(tmp_path / "other", state_dict=state, max_shard_size="10KB")
+    on_ranks(2, load_shards, tmp_path)
 
 
 def test_an_expert_that_does_not_fit_is_named(tmp_path):

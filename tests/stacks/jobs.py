@@ -92,12 +92,12 @@ def with_sft(model, folder, resume=None):
     return run_trainer(trl.SFTTrainer, model, args, resume, train_dataset=train, eval_dataset=held_out)
 
 
-def with_dpo(model, folder, resume=None, **parts):
+def with_dpo(model, folder, resume=None, sync=False, **parts):
     train, held_out = (
         Dataset.from_list([{"prompt": text(r[:2]), "chosen": text(r[2:]), "rejected": text(r[:4])} for r in rows])
         for rows in (UNEVEN, HELD_OUT)
     )
-    args = arguments(trl.DPOConfig, folder)
+    args = arguments(trl.DPOConfig, folder, sync_ref_model=sync, ref_model_sync_steps=1)
     return run_trainer(trl.DPOTrainer, model, args, resume, train_dataset=train, eval_dataset=held_out, **parts)
 
 
@@ -138,6 +138,12 @@ class FineTuning(lightning.LightningModule):
     def validation_step(self, ids):
         self.log("loss", self.model(ids, labels=ids).loss, sync_dist=True)
 
+    def predict_step(self, ids):
+        return self.model(ids).logits.square().mean()
+
+    def on_predict_epoch_end(self):
+        self.all_gather(torch.ones(1))  # as a program does that collects the predictions
+
     def configure_optimizers(self):
         return torch.optim.AdamW(trained(self), **ADAM)
 
@@ -157,7 +163,9 @@ def with_lightning(model, folder, resume=None):
     )
     in_order = DistributedSampler(ROWS[:16], ranks, int(os.environ.get("RANK", 0)), shuffle=False)
     loaders = DataLoader(ROWS[:16], batch_size(), sampler=in_order), DataLoader(HELD_OUT, batch_size())
-    trainer.fit(FineTuning(model), *loaders, ckpt_path=resume and resume / "step=2.ckpt")
+    trainer.fit(module := FineTuning(model), *loaders, ckpt_path=resume and resume / "step=2.ckpt")
+    figures = [trainer.callback_metrics["loss"].item(), trainer.validate(module, loaders[1], verbose=False)[0]["loss"]]
+    predictions = trainer.predict(module, DataLoader(HELD_OUT[:3]))  # two ranks get two batches and one
     if trainer.is_global_zero:
         model.save_pretrained(folder / "last")
-    return [trainer.callback_metrics["loss"].item()]
+    return [*figures, predictions[0].item(), predictions[-1].item()]

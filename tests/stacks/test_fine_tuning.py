@@ -134,6 +134,17 @@ def test_lora_on_the_experts_trains_as_on_the_plain_model(stack, on_two_ranks, t
     assert_alike(tmp_path, lambda folder: peft.PeftModel.from_pretrained(plain(tmp_path / "base"), folder))
 
 
+def with_a_moving_reference(folder):
+    loaders = {"reference": plain, "ours": smartmoe.from_pretrained}
+    expected, figures = (run("dpo", load(folder / "base"), folder / name, sync=True) for name, load in loaders.items())
+    assert figures == pytest.approx(expected, rel=1e-3)
+
+
+def test_dpo_blends_all_experts_into_the_reference_that_it_has_opened(on_two_ranks, tmp_path):
+    save_tiny("qwen3_moe", tmp_path / "base")  # one expert a rank, which would be broadcast without an error
+    on_two_ranks(with_a_moving_reference, tmp_path)
+
+
 def with_a_spread_reference(folder):
     policy, reference = (smartmoe.from_pretrained(folder / "upcycled") for _ in range(2))
     return run("dpo", policy, folder / str(dist.is_initialized()), ref_model=reference)
