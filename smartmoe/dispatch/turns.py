@@ -26,7 +26,7 @@ from smartmoe.transport.caller import THIS_THREAD, Caller
 from smartmoe.transport.group import ExpertGroup
 
 IN_FORWARD = 2
-HEAD_START = 1  # the turns that a micro-batch has had before the next one starts
+HEAD_START = 2  # the turns that a micro-batch has had before the next one starts
 PATIENCE_SECONDS = 10.0  # for one turn, once a micro-batch has failed
 
 

@@ -68,7 +68,8 @@ def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int
         lead_time(costs, demand, choice.chunks),
         costs.overlapped_batch(sum(own), len(mine), demand.lanes),
     )
-    lead = round(sum(own) * needed / available) if worth_a_batch(costs, available - needed) else None
+    has_tail = worth_a_batch(costs, available - needed) and not costs.interleaved
+    lead = round(sum(own) * needed / available) if has_tail else None
     return Plan(chunks, next_ranks, False, own, lead, loan)
 
 
