@@ -51,8 +51,8 @@ void bind_manager(py::module_& module) {
           WithoutGil())
       .def(
           "read",
-          [](StreamManager& manager, int lane, Address source, Address destination, size_t bytes) {
-            manager.read(lane, memory_at(source), memory_at(destination), bytes);
+          [](StreamManager& manager, int lane, const Event& done, Address source, Address destination, size_t bytes) {
+            manager.read(lane, done, memory_at(source), memory_at(destination), bytes);
           },
           WithoutGil())
       .def("suspend_timeout", &StreamManager::suspend_timeout)

@@ -28,12 +28,14 @@ Lane::Lane(Device& device, Group group, int number)
       group_(group),
       stream_(Device::create_stream(Priority::kHigh, "smartmoe NCCL lane " + std::to_string(number)),
               api.cudaStreamDestroy),
+      reading_(Device::create_stream(Priority::kHigh, "smartmoe counts to host"), api.cudaStreamDestroy),
       progress_(device, stream_.get()),
       warm_up_(device_memory(2 * group.size)) {}
 
 Lane::~Lane() {
   abort();  // a connection that came about after we had given up on it
   api.cudaStreamSynchronize(stream_.get());
+  api.cudaStreamSynchronize(reading_.get());
 }
 
 void Lane::connect(const UniqueId& id) {
@@ -94,14 +96,15 @@ void Lane::await_queued() {
   check_nccl(state, "NCCL");
 }
 
-void Lane::read(const char* source, char* destination, size_t bytes, const Await& await) {
+void Lane::read(const Event& done, const char* source, char* destination, size_t bytes, const Await& await) {
   if (bytes > staging_bytes_) {
     const size_t enough = std::max(2 * bytes, kFirstStagingBytes);
     staging_.push_back(pinned_memory(enough));
     staging_bytes_ = enough;
   }
-  CUDA_CALL(cudaMemcpyAsync, staging_.back().get(), source, bytes, kDeviceToHost, stream_.get());
-  const Event copied(device_, stream_.get());
+  done.precede(reading_.get());
+  CUDA_CALL(cudaMemcpyAsync, staging_.back().get(), source, bytes, kDeviceToHost, reading_.get());
+  const Event copied(device_, reading_.get());
   await([&] { return copied.reached(); });
   std::memcpy(destination, staging_.back().get(), bytes);
 }

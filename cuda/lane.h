@@ -40,8 +40,8 @@ class Lane {
   // Queues the exchange behind the work so far on `caller`, and returns the point at which it is done.
   std::unique_ptr<Event> start(const Exchange& exchange, Stream caller);
 
-  // Copies device memory to the host behind the transfers so far. The caller's stream may be busy with other work.
-  void read(const char* source, char* destination, size_t bytes, const Await& await);
+  // Copies device memory to the host as soon as `done`, whatever the caller's stream and the lane have queued since.
+  void read(const Event& done, const char* source, char* destination, size_t bytes, const Await& await);
 
   // Whether a transfer is outstanding. Throws if it has failed, or has been stuck for longer than `timeout`.
   bool busy(Seconds timeout);
@@ -57,7 +57,7 @@ class Lane {
 
   Device& device_;
   const Group group_;
-  const std::unique_ptr<CUstream_st, int (*)(Stream)> stream_;
+  const std::unique_ptr<CUstream_st, int (*)(Stream)> stream_, reading_;
   Progress progress_;
   Memory warm_up_;
   std::vector<Memory> staging_;  // pinned; the last is the largest, and freeing the others would block

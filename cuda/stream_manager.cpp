@@ -82,8 +82,9 @@ void StreamManager::wait(const Event& done, Stream caller) {
   });
 }
 
-void StreamManager::read(int lane, const char* source, char* destination, size_t bytes) {
-  or_abort([&] { opened(lane)->read(source, destination, bytes, [this](const auto& done) { await(done); }); });
+void StreamManager::read(int lane, const Event& done, const char* source, char* destination, size_t bytes) {
+  const Await until = [this](const auto& reached) { await(reached); };
+  or_abort([&] { opened(lane)->read(done, source, destination, bytes, until); });
 }
 
 void StreamManager::await(const std::function<bool()>& done) {

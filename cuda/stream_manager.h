@@ -26,7 +26,7 @@ class StreamManager {
   std::unique_ptr<Event> start(int lane, const Exchange& exchange, Stream caller);
   void wait(const Event& done, Stream caller);
 
-  void read(int lane, const char* source, char* destination, size_t bytes);
+  void read(int lane, const Event& done, const char* source, char* destination, size_t bytes);
 
   // The watchdog, on a thread that the owner lends until a fault or `close`. Returns a fault that no call has
   // thrown. Aborting lets the kernels that wait behind a transfer run on garbage, so the owner must first see to it

@@ -111,6 +111,11 @@ class Call:
         """Whether other micro-batches run while its rows travel. Under `max_rows` theirs would count as well."""
         return THIS_THREAD.caller.takes_turns and self.settings.overlap and not self.settings.max_rows
 
+    @property
+    def hands_over_in_handshake(self) -> bool:
+        """A GPU would idle while its host plans. A CPU does not, and would only start its rows a round later."""
+        return self.takes_turns and not self.x.is_cpu
+
     def hand_over(self) -> None:
         """Every pass calls this twice, whatever its plan: when its rows have left, and when their replies have."""
         if self.takes_turns and self.ep_group:

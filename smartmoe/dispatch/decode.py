@@ -31,7 +31,7 @@ class Decode:
         with span("count exchange"):
             state, blind = State.BOUNDED if bound else State.CALLING, bool(bound and call.output)
             return self.ep_group.handshake(
-                call.name, call.subject(), notes, rows.flatten(), state, blind, hand_over=call.takes_turns
+                call.name, call.subject(), notes, rows.flatten(), state, blind, hand_over=call.hands_over_in_handshake
             )
 
     def finish(self, handshake: Handshake, tokens: int) -> Tensor:

@@ -76,7 +76,9 @@ def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights,
 
     assert call.ep_group is not None
     saved.number = call.ep_group.number_forward() if keep else 0
-    with exchanging(call, plan), call.ep_group.transport.computing() as on_callers_stream:
+    # Other micro-batches use the caller's stream in the middle of this pass, and free what a fork has allocated.
+    computing = nullcontext(nullcontext) if call.takes_turns else call.ep_group.transport.computing()
+    with exchanging(call, plan), computing as on_callers_stream:
         shadows = Shadows(call, weights, plan.loan, backward=False) if plan.loan else None
         saved.dispatcher = Dispatcher(call, plan)
         exchange = Exchange(saved.dispatcher, *call.formats(backward=False))

@@ -66,7 +66,7 @@ def run_across_ranks(call: Call, ep_group: ExpertGroup) -> Tensor:
     if decode and call.bound and (rounds := rounds_for(call, call.bound, call.keys.shape[1] * ep_group.size)) > 1:
         smaller = replace(call, settings=replace(call.settings, token_bound=-(-call.bound // rounds)))
         return run_in_rounds(smaller, rounds, False, partial(run_across_ranks, ep_group=ep_group))
-    handshake = decode.handshake() if decode else exchange_counts(call, ep_group, call.takes_turns)
+    handshake = decode.handshake() if decode else exchange_counts(call, ep_group, call.hands_over_in_handshake)
     notes = call.hear(handshake)
     payloads = {each.payload for each in notes.values()}
     if payloads == {Payload.ROWS}:

@@ -4,9 +4,9 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import partial
+from functools import cache, partial
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
@@ -130,6 +130,16 @@ class Collective(Transfer):
     def wait(self) -> Tensor:
         attempt("the all-to-all", self.work.wait)
         return self.incoming
+
+    def read(self) -> Tensor:
+        """On a stream of its own, so that the host does not wait for work that was queued after the start."""
+        with torch.cuda.stream(reading_stream(self.incoming.device)) if self.incoming.is_cuda else nullcontext():
+            return super().read()
+
+
+@cache
+def reading_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
 
 
 class C10dTransport(Transport):

@@ -45,7 +45,7 @@ from smartmoe.transport.handshake import (
 )
 from smartmoe.transport.hosts import Hosts
 from smartmoe.transport.interface import Transfer
-from smartmoe.transport.waiting import waiting_for_ranks
+from smartmoe.transport.waiting import Wait, waiting_for_ranks
 from smartmoe.transport.wire import WORD
 
 MAY_MEET_A_GRAPH = State.IDLE, State.BOUNDED
@@ -126,8 +126,7 @@ class ExpertGroup(Connection):
                 handshake, self.overheard, self.served_subject = self.overheard, None, checksum(subject)
                 return handshake
             self._settle()
-            decline = self._begin_step(state)
-            with self._timeout_in(state):
+            with self._begin_step(where, state) as wait, self._timeout_in(state):
                 with unobserved():
                     payload = torch.empty(0, dtype=WORD, device=self.device) if payload is None else payload
                     header = Header.of(state, subject, payload.shape[0], notes, hand_over)
@@ -137,9 +136,9 @@ class ExpertGroup(Connection):
                 if meanwhile:
                     meanwhile()
                 if hand_over:
-                    with waiting_for_ranks(None, decline):
+                    with wait.paused():
                         caller.hand_over()
-                with unobserved(), waiting_for_ranks(None if state == State.IDLE else where, decline):
+                with unobserved():
                     unread = blind and header.size <= capacity
                     if unread and all_alike(transfer.wait(), words):
                         self._capacity.fix(header.size)
@@ -156,14 +155,14 @@ class ExpertGroup(Connection):
                 payloads = messages[:, HEADER:], on_host[:, HEADER:]
                 return Handshake(idle, [each.notes for each in headers], *payloads, agreed)
 
-    def _begin_step(self, state: State) -> Callable[[], None] | None:
-        """Count a handshake, and return what to do if the wait for it is long.
+    def _begin_step(self, where: str, state: State) -> AbstractContextManager[Wait]:
+        """Count a handshake, and return the context in which to wait for it.
 
         A rank that waits there would never answer one that asks the hosts about a backward, so it declines.
         """
         decline = partial(self._hosts.decline, self._steps) if self._hosts and state != State.BOUNDED else None
         self._steps += state not in MAY_MEET_A_GRAPH
-        return decline
+        return waiting_for_ranks(None if state == State.IDLE else where, decline)
 
     def _timeout_in(self, state: State) -> AbstractContextManager[object]:
         """A server may be quiet for any length of time."""

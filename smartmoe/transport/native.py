@@ -169,7 +169,7 @@ class NativeTransfer(Transfer):
             self.wait()
             return rows
         transport.watchdog.call(
-            transport.manager.read, self.lane, self.incoming.data_ptr(), rows.data_ptr(), rows.nbytes
+            transport.manager.read, self.lane, self.done, self.incoming.data_ptr(), rows.data_ptr(), rows.nbytes
         )
         self.done = self.outgoing = None
         return rows

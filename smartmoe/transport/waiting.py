@@ -25,6 +25,13 @@ class Wait:
     thread: int
     since: float
 
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        """The rank does other work in the block, so it has nothing to complain of."""
+        where, self.where = self.where, None
+        yield
+        self.since, self.where = time.monotonic(), where
+
 
 _waits: set[Wait] = set()
 _spoken: set[str] = set()
@@ -32,7 +39,7 @@ _watcher: threading.Thread | None = None
 
 
 @contextmanager
-def waiting_for_ranks(where: str | None, when_slow: Callable[[], None] | None = None) -> Iterator[None]:
+def waiting_for_ranks(where: str | None, when_slow: Callable[[], None] | None = None) -> Iterator[Wait]:
     """Say on stderr where this rank is, if the block takes long. That is done once for each place in the program.
 
     `where=None` marks a wait that may well be long. Another thread calls `when_slow` once a second has passed.
@@ -43,7 +50,7 @@ def waiting_for_ranks(where: str | None, when_slow: Callable[[], None] | None = 
         _watcher.start()
     _waits.add(wait := Wait(where, when_slow, threading.get_ident(), time.monotonic()))
     try:
-        yield
+        yield wait
     finally:
         _waits.discard(wait)
 

@@ -92,7 +92,7 @@ void step(StreamManager& manager, int lane, size_t rows) {
   const Stream compute = Device::of(0).fork(nullptr);
   const auto done = manager.start(lane, {outgoing.data(), {rows, rows}, incoming.data(), {rows, rows}, 1}, compute);
   manager.wait(*done, compute);
-  manager.read(lane, incoming.data(), seen.data(), seen.size());
+  manager.read(lane, *done, incoming.data(), seen.data(), seen.size());
   require(seen == outgoing, "the rows arrive");
   Device::of(0).order(compute, nullptr);
 }

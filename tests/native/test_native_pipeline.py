@@ -89,13 +89,13 @@ def drop_each_wait(gpu):
         with gpu.recording() as log:
             case.train(layer)
     waits = [position for position, entry in enumerate(log) if isinstance(entry, Wait)]
-    # The counts' start, forward's fork and join, and in each direction two waits for each dispatch and combine.
-    assert len(waits) == 1 + 2 + 2 * 4 * CHUNKS
+    # The counts' start and copy, forward's fork and join, and in each direction two waits for each dispatch and combine.
+    assert len(waits) == 2 + 2 + 2 * 4 * CHUNKS
     missed = [number for number, position in enumerate(waits) if not Timeline(log, dropped=position).races]
     # A lane is a queue. One launch permutes all chunks, so the first dispatch's wait covers the others. One launch
     # unpermutes them, so the wait for the last combine does too.
     covered = [*range(1, CHUNKS), *range(3 * CHUNKS, 4 * CHUNKS - 1)]
-    assert missed == [first + number for first in (2, 3 + 4 * CHUNKS) for number in covered]
+    assert missed == [first + number for first in (3, 4 + 4 * CHUNKS) for number in covered]
 
 
 def test_dropping_any_one_wait_is_caught():

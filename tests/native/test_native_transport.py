@@ -54,7 +54,9 @@ def own_and_release(gpu):
     assert [communicator.max_ctas for communicator in gpu.communicators.values()] == 2 * [EXCHANGE_SMS]
     assert [(stream.name, stream.priority) for stream in gpu.streams.values()] == [
         ("smartmoe NCCL lane 0", GREATEST_PRIORITY),
+        ("smartmoe counts to host", GREATEST_PRIORITY),
         ("smartmoe NCCL lane 1", GREATEST_PRIORITY),
+        ("smartmoe counts to host", GREATEST_PRIORITY),
         *2 * [("smartmoe compute", 0)],
     ]
     del transport
@@ -107,7 +109,9 @@ def read_beside_other_work(gpu):
     with gpu.recording() as log:
         transfer = exchange_ranks(transport)
         torch.ones(2, 2).sum()
+        later = exchange_ranks(transport)
         assert transfer.read().tolist() == [0, 1]
+    later.wait()
     timeline = Timeline(log)
     assert sum(isinstance(entry, HostSync) for entry in log) == 1
     assert not next(each for each in timeline.stamps if each.work.name == "sum").precedes(timeline.host)

@@ -18,6 +18,7 @@ from fake.cuda import OWN_GPU
 from fake.nccl import Gpu
 from fake.tensors import Watcher, tensors_in
 from fake.timeline import Timeline
+from smartmoe.dispatch import threads
 from smartmoe.trace import ranges
 from smartmoe.transport import native, profiled
 
@@ -47,6 +48,7 @@ class Rig(Gpu):
         native.libraries = lambda: (LIBRARY, LIBRARY)
         torch.cuda.current_device = lambda: OWN_GPU
         torch.cuda.current_stream = self.current_stream
+        threads.current_stream, torch.cuda.set_stream = self.current_stream, self.set_stream
         torch.cuda.ExternalStream = lambda handle, device: Stream(handle)
         torch.cuda.stream, torch.cuda.device = self.on_stream, self.on_device
         ranges._NSIGHT, ranges.labelled, profiled._Timed = True, self.in_range, lambda transfer, label: transfer
@@ -88,6 +90,9 @@ class Rig(Gpu):
         """torch does not go back to a GPU on which the process has no context."""
         self.runtime.device = index
         yield
+
+    def set_stream(self, stream):
+        self.thread.stream, self.runtime.device = stream.cuda_stream, OWN_GPU
 
     def new_stream(self):
         return Stream(next(self.handles))
