@@ -43,6 +43,14 @@ def timeout_of(group: dist.ProcessGroup) -> timedelta:
     return group._get_backend(group._device_types[0]).options._timeout  # type: ignore[attr-defined]
 
 
+def is_alive(group: dist.ProcessGroup | None) -> bool:
+    """Whether there is such a group, and it has not been destroyed."""
+    try:
+        return group is not None and bool(dist.get_backend(group))
+    except ValueError:
+        return False
+
+
 def _named(name: Any) -> GroupRef:
     return GroupRef(None if name is None else dist.distributed_c10d._resolve_process_group(name))
 

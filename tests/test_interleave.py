@@ -340,3 +340,19 @@ def test_on_one_rank_it_is_the_plain_loop():
         smartmoe.interleave(print, [], in_flight=0)
     with pytest.raises(TypeError, match="model must be a torch.nn.Module or None, not list"):
         smartmoe.interleave(print, [], [model])
+
+
+def with_dropped_models():
+    gc.disable()
+    destroyed, dropped = Model(dist.new_group()), Model(dist.new_group())
+    dist.destroy_process_group(destroyed.moes[0].group)
+    dropped.cycle = [dropped] if dist.get_rank() else []
+    del dropped
+    try:
+        assert_as_plain_loop(Model(), batches(2))
+    finally:
+        gc.enable()
+
+
+def test_the_groups_of_models_that_are_no_longer_used_are_left_alone():
+    on_ranks(2, with_dropped_models)

@@ -13,7 +13,7 @@ What those work from
     measure.py       times the link and the experts, for the planner
     history.py       what the layer remembers of its routing
 Under `interleave`
-    turns.py         the order in which micro-batches take turns
+    turns.py         micro-batches that take turns, and what happens if one fails
     threads.py       the threads in which they run
 Under `torch.compile`
     custom_ops.py    shows a layer to the compiler as one operator

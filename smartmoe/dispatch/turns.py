@@ -1,18 +1,13 @@
 """Micro-batches that take turns. Each has a thread, and only the one whose turn it is runs.
 
-    the device:  attention 0 | attention 1 | experts 0  | experts 1 | attention 0 | ...
-    the wire:                | dispatch 0  | dispatch 1 | combine 0 | combine 1   | ...
+`planner/order.py` has the order. A layer's pass hands over equally often whatever its plan, so the order is the same
+even on the ranks of another expert group, with which FSDP2 shares its collectives.
 
-They go round in a ring. One hands over after it has started a handshake, a dispatch or a combine, so by its next turn
-the others have queued their transfers behind that one. Nothing here looks at a clock, at the data or at a plan. So the
-order is the same on all ranks, even on those of another expert group, with which FSDP2 shares its collectives.
-
-Forward has more wire than arithmetic, and backward has less. So only two micro-batches are in forward at a time, and
-the next starts when one of them has reached its backward.
+A micro-batch that fails sends the other ranks its error in place of its next handshake, and they raise it in the same
+turn. The other micro-batches then finish the passes that they are in, and are cancelled. So the group stays usable.
 """
 
 import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -21,12 +16,11 @@ from typing import Any
 import torch
 
 from smartmoe.dispatch.threads import ThreadState, Worker
+from smartmoe.planner.order import Order, Progress
 from smartmoe.trace.ranges import span
 from smartmoe.transport.caller import THIS_THREAD, Caller
 from smartmoe.transport.group import ExpertGroup
 
-IN_FORWARD = 2
-HEAD_START = 2  # the turns that a micro-batch has had before the next one starts
 PATIENCE_SECONDS = 10.0  # for one turn, once a micro-batch has failed
 
 
@@ -79,13 +73,12 @@ class Cancelled(BaseException):
     """Ends a micro-batch because another has failed. The program's `except Exception` does not catch it."""
 
 
-class MicroBatch(Caller):
+class MicroBatch(Caller, Progress):
     takes_turns = True
 
     def __init__(self, ring: "Ring", index: int) -> None:
         self.ring, self.index, self.count = ring, index, len(ring.items)
         self.is_last = index == self.count - 1
-        self.turns, self.in_forward = 0, True
         self.baton = threading.Lock()  # free only from the start of its turn until it wakes
         self.baton.acquire()
 
@@ -102,9 +95,9 @@ class MicroBatch(Caller):
             raise ring.interrupt
 
     def hand_over(self) -> None:
-        self.turns += 1
         ring = self.ring
-        if (following := ring.following(self)) is not self:
+        ring.turns += 1
+        if (following := ring.order.hand_over()) is not self:
             with span("paused"), ExitStack() as stack:
                 for switch in ring.switches:
                     stack.enter_context(switch.paused())
@@ -120,7 +113,7 @@ class MicroBatch(Caller):
         """
         where = f"a wait of micro-batch {self.index} for the earlier ones"
         self.ring.group.handshake(where, (("the micro-batch", self.index),), hand_over=True)
-        while any(other.index < self.index for other in self.ring.in_flight):
+        while any(other.index < self.index for other in self.ring.order.in_flight):
             self.hand_over()
         if self.ring.stopping:
             raise Cancelled
@@ -189,8 +182,7 @@ class Ring:
         self.micro_step, self.items, self.most, self.switches = micro_step, items, most, switches
         self.thread, self.thread_state = threading.get_ident(), ThreadState()
         self.results: list[Any] = [None] * len(items)
-        self.in_flight: deque[MicroBatch] = deque()  # in the order of their next turns
-        self.started = self.turns = 0
+        self.order, self.turns = Order(len(items), most, self._start), 0
         self.group = group  # of the latest step
         self.interrupt: BaseException | None = None  # what the caller's thread has caught, such as Ctrl-C
         self.error: BaseException | None = None  # the first
@@ -201,8 +193,9 @@ class Ring:
         with ExitStack() as stack:
             for switch in self.switches:
                 stack.enter_context(switch.around_all())
-            self._start_next().baton.release()
+            self.order.next().baton.release()
             self._supervise()
+            del self.order.start  # a cycle, which would keep the results and the model until the next collection
             error, self.error, self.interrupt = self.interrupt or self.error, None, None
             try:
                 if error:
@@ -226,29 +219,15 @@ class Ring:
                 if self.interrupt:  # a second Ctrl-C
                     break
                 self.interrupt = error
-        self.stopping = True
+        self._stop()
         self.group.give_up("a micro-batch failed")
 
-    def following(self, previous: MicroBatch | None) -> MicroBatch:
-        """Whose turn is next. `previous` goes to the back of the ring, and a new micro-batch goes to its front."""
-        self.turns += 1
-        if previous:
-            self.in_flight.rotate(-1)
-        return self._start_next() if self._has_room() else self.in_flight[0]
+    def _stop(self) -> None:
+        self.stopping = True
+        self.order.waiting.clear()
 
-    def _has_room(self) -> bool:
-        return (
-            self.started < len(self.items)
-            and not self.stopping
-            and len(self.in_flight) < self.most
-            and sum(each.in_forward for each in self.in_flight) < IN_FORWARD
-            and all(each.turns >= HEAD_START for each in self.in_flight)
-        )
-
-    def _start_next(self) -> MicroBatch:
-        micro_batch, worker = MicroBatch(self, self.started), Worker.hire()
-        self.started += 1
-        self.in_flight.appendleft(micro_batch)
+    def _start(self, index: int) -> MicroBatch:
+        micro_batch, worker = MicroBatch(self, index), Worker.hire()
         worker.start(partial(self.thread_state.context.copy().run, self._work, micro_batch, worker))
         return micro_batch
 
@@ -259,17 +238,17 @@ class Ring:
             with self.thread_state.applied():
                 self.results[micro_batch.index] = micro_batch.run()
         except BaseException as error:
-            self.error, self.stopping = self.error or error, True
+            self.error = self.error or error
+            self._stop()
         del THIS_THREAD.caller
         worker.release()
-        self.in_flight.popleft()
-        if self.in_flight or self._has_room():
-            self.following(None).baton.release()
+        if following := self.order.end():
+            following.baton.release()
         else:
             self.ended.set()
 
     def fail(self, error: BaseException) -> None:
-        """Tell the other ranks. The other micro-batches then finish the passes that they are in, so the group lasts."""
+        """Tell the other ranks, unless they know."""
         if self.stopping or isinstance(error, Cancelled):
             return
         self.error = self.error or error

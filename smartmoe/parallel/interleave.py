@@ -1,21 +1,24 @@
-"""`interleave`: one micro-batch computes while another's tokens travel. `dispatch/turns.py` has the order of turns."""
+"""`interleave`: one micro-batch computes while another's tokens travel. `dispatch/turns.py` runs them."""
 
+import gc
 import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
+from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current, run_in_order
-from smartmoe.groups import backend_of
+from smartmoe.groups import backend_of, is_alive
 from smartmoe.layers.interleaved import layer_switches
 from smartmoe.parallel.experts import live_spread_layers, spread_layers
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered
 from smartmoe.parallel.interleaved_globals import global_switches
 from smartmoe.parallel.patches import wrapper_switches
+from smartmoe.planner.order import IN_FLIGHT
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_fsdp_unit
 from smartmoe.trace.ranges import warn_if_threads_are_missed
@@ -25,6 +28,7 @@ from smartmoe.transport.together import device_of
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_OUTLIVED_COLLECTION: WeakSet[RoutedExperts] = WeakSet()
 
 
 def interleave(
@@ -32,7 +36,7 @@ def interleave(
     micro_batches: Iterable[Item],
     model: nn.Module | None = None,
     *,
-    in_flight: int = 4,
+    in_flight: int = IN_FLIGHT,
 ) -> list[Result]:
     """`[micro_step(each) for each in micro_batches]`, with one micro-batch computing while another's tokens travel.
 
@@ -44,8 +48,8 @@ def interleave(
     if not isinstance(model, nn.Module | None):
         raise TypeError(f"model must be a torch.nn.Module or None, not {type(model).__name__}")
     items = list(micro_batches)
-    layers = live_spread_layers() if model is None else spread_layers(model)
-    groups = {layer.group: layer for layer in layers if dist.is_initialized() and layer.group}
+    layers = layers_in_use() if model is None else spread_layers(model)
+    groups = {layer.group: layer for layer in layers if layer.group and is_alive(layer.group)}
     if current() or any(map(ExpertGroup.is_serving, groups)):
         return [micro_step(item) for item in items]
     ep_groups = [ExpertGroup.of(group, device_in(layer, group)) for group, layer in groups.items()]
@@ -57,6 +61,14 @@ def interleave(
         return run_in_order(micro_step, items, wrappers)  # which still reduces once
     warn_if_threads_are_missed()
     return Ring(micro_step, items, in_flight, [*wrappers, *switches(model, layers)], ep_groups[0]).run()
+
+
+def layers_in_use() -> list[RoutedExperts]:
+    """All spread layers but those of dropped models, which each rank's garbage collector frees at another time."""
+    if not _OUTLIVED_COLLECTION.issuperset(live_spread_layers()):
+        gc.collect()
+        _OUTLIVED_COLLECTION.update(live_spread_layers())
+    return live_spread_layers()
 
 
 def is_wrapped(model: nn.Module | None) -> bool:
@@ -81,7 +93,8 @@ def require_equal_counts(
     subject = ("the number of micro-batches", count), ("in_flight", in_flight)
     wrappers = dict.fromkeys(group() for layer in layers for group in DATA_PARALLEL.get(layer, ()))
     for group in wrappers:
-        if group and group.size() > ep_groups[0].size and len(set(seen := gathered((count, in_flight), group))) > 1:
+        is_wider = group and is_alive(group) and group.size() > ep_groups[0].size
+        if is_wider and len(set(seen := gathered((count, in_flight), group))) > 1:
             raise ValueError(f"the ranks disagree in interleave: the number of micro-batches and in_flight are {seen}")
     for ep_group in ep_groups:
         ep_group.handshake("interleave", subject)

@@ -3,7 +3,8 @@
     counts.py -> choice.py, which prices its options by costs.py and overheads.py -> plan.py, for one rank
 
 `placement.py` says which rank holds which expert, and `arrange.py` finds better placements. `decoding.py` says when a
-small batch needs no plan. `simulate.py` runs all this for a cluster that is only described.
+small batch needs no plan. `order.py` says in which order micro-batches take turns. `simulate.py` runs all this for a
+cluster that is only described.
 
 A *slot* is one pair of a token and an expert. A *row* is one token on the wire, which serves all its slots on the rank
 that receives it. A *chunk* is a share of every rank's rows, so that one can travel while another is computed. A

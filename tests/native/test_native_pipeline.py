@@ -89,7 +89,7 @@ def drop_each_wait(gpu):
         with gpu.recording() as log:
             case.train(layer)
     waits = [position for position, entry in enumerate(log) if isinstance(entry, Wait)]
-    # The counts' start and copy, forward's fork and join, and in each direction two waits for each dispatch and combine.
+    # The counts' start and copy, forward's fork and join, and in each pass two waits for each dispatch and combine.
     assert len(waits) == 2 + 2 + 2 * 4 * CHUNKS
     missed = [number for number, position in enumerate(waits) if not Timeline(log, dropped=position).races]
     # A lane is a queue. One launch permutes all chunks, so the first dispatch's wait covers the others. One launch
