@@ -95,6 +95,7 @@ class Call:
     ep_group: ExpertGroup | None
     layer: tuple[int, int]
     meanwhile: Meanwhile
+    interleaved: bool = False  # it is planned for other micro-batches to run while its rows travel
 
     @cached_property
     def weights(self) -> list[Tensor]:
@@ -108,8 +109,7 @@ class Call:
 
     @property
     def takes_turns(self) -> bool:
-        """Whether other micro-batches run while its rows travel. Under `max_rows` theirs would count as well."""
-        return THIS_THREAD.caller.takes_turns and self.settings.overlap and not self.settings.max_rows
+        return self.interleaved and THIS_THREAD.caller.takes_turns
 
     @property
     def hands_over_in_handshake(self) -> bool:

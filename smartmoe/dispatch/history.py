@@ -32,7 +32,7 @@ class History:
         self.recent: deque[tuple[int, Tensor]] = deque(maxlen=8)  # a call's token count, and a sample of its keys
         self.training_calls = 0  # since the last rebalance
         self.costs: Costs | None = None  # behind the latest plan
-        self.interleaved = False  # whether the latest forward with a backward took turns with others
+        self.interleaved = False  # whether the latest forward with gradients took turns with others
         self.reset()
 
     def reset(self) -> None:

@@ -87,11 +87,11 @@ def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights,
         exchange.dispatch(x, scores, saved.dispatcher.travelling(call.keys))
         own = own_batches(call, plan, scores)
         sums = [call.no_output(len(x))] if own else []
-        if not plan.interleaved:
+        if not call.interleaved:
             compute_own(LEAD, weights)
         call.hand_over()
         exchange.serve(compute_chunk)
-        if plan.interleaved:  # the replies leave first, since forward waits for the link
+        if call.interleaved:  # the replies leave first, since forward waits for the link
             compute_own(LEAD, weights)
         if call.settings.overlap:
             with on_callers_stream():

@@ -21,7 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 from smartmoe.dispatch.call import Call, Gradients, Meanwhile, Notes, Payload
 from smartmoe.dispatch.decode import Decode
-from smartmoe.dispatch.history import recomputing
+from smartmoe.dispatch.history import in_reentrant_forward, recomputing
 from smartmoe.dispatch.measure import agreed_costs
 from smartmoe.dispatch.pipeline import run_plan
 from smartmoe.dispatch.same_tokens import run_on_same_tokens
@@ -30,6 +30,7 @@ from smartmoe.planner.choice import choose
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
 from smartmoe.planner.plan import Plan, make_plan
 from smartmoe.trace.ranges import span
+from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import Handshake, as_words, checksum, told_to_all
 
@@ -46,9 +47,20 @@ def run(call: Call) -> Tensor:
             output = run_on_same_tokens(call, ep_group, run_locally)
     else:
         with ep_group.turn:
+            call.interleaved = is_interleaved(call)
             output = run_across_ranks(call, ep_group)
     call.meanwhile.finish()
     return output
+
+
+def is_interleaved(call: Call) -> bool:
+    """A recomputation goes by the first run. Under `max_rows`, the other micro-batches' rows would count as well."""
+    if recomputing():
+        return call.history.interleaved
+    interleaved = THIS_THREAD.caller.takes_turns and call.settings.overlap and not call.settings.max_rows
+    if torch.is_grad_enabled() or in_reentrant_forward():
+        call.history.interleaved = interleaved
+    return interleaved
 
 
 def run_locally(call: Call) -> Tensor:
@@ -117,9 +129,7 @@ def run_counted(call: Call, ep_group: ExpertGroup, handshake: Handshake, notes: 
     costs = call.history.costs = agreed_costs(call, ep_group, notes)
     has_backward = any(each.gradients >= Gradients.NEEDED for each in notes.values())
     row_wise = all(each.row_wise for each in notes.values())
-    if has_backward and not recomputing():
-        call.history.interleaved = call.takes_turns
-    if call.history.interleaved if recomputing() else call.takes_turns:  # it must plan as it did the first time
+    if call.interleaved:
         costs = replace(costs, interleaved=True)
     choice = choose(token_counts, costs, has_backward, settings.chunks, settings.overlap and row_wise)
     busiest = int(choice.work.max())

@@ -21,6 +21,7 @@ class Overheads:
     reserved: float = 0.0  # the share of the device that is left to the transfers throughout a chunked pass
     contention: float = 0.15  # the share that is lost instead, and only while transfers and experts both run
     spares_link: bool = True  # whether a plan may be slower than one batch, if it frees the link for other traffic
+    interleaved_chunks: int = 1  # the most, when other micro-batches hide the link
 
     def host_time(self, batches: int, transfers: int, experts: int) -> float:
         """How long the host takes to queue one pass. `experts` counts an expert once for each batch that it is in."""
@@ -40,4 +41,5 @@ def gpu_overheads(launch: float = 20e-6, reserved: float = 16 / 132, stacked: bo
         reserved=reserved,
         contention=0.0 if reserved else Overheads.contention,
         spares_link=False,
+        interleaved_chunks=2,  # handing over at the count exchange leaves gaps on the link, which a second chunk fills
     )

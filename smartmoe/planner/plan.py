@@ -41,7 +41,6 @@ class Plan:
     own_counts: list[int] | None = None  # slots of own tokens for each local expert
     lead: int | None = None  # how many of those come before the first chunk; None for all
     loan: Loan | None = None
-    interleaved: bool = False  # other micro-batches fill the wait for the first chunk
 
 
 def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int) -> Plan:
@@ -71,7 +70,7 @@ def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int
     )
     has_tail = worth_a_batch(costs, available - needed) and not costs.interleaved
     lead = round(sum(own) * needed / available) if has_tail else None
-    return Plan(chunks, next_ranks, False, own, lead, loan, costs.interleaved)
+    return Plan(chunks, next_ranks, False, own, lead, loan)
 
 
 Hops = tuple[list[tuple[np.ndarray, np.ndarray]], list[np.ndarray]]  # sends and receives [chunks, W], and next ranks
