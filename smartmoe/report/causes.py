@@ -239,16 +239,18 @@ def slow_link(run: Run) -> Cause | None:
     # The device with the shortest transfers waits least for the other ranks, so it shows the link itself.
     wire, line = min(zip((Intervals.of(comm).length for comm in own), run.lines), key=lambda pair: pair[0])
     compute = max(total.compute for total in run.totals)
+    if step := run.step:  # on a CPU, Nsight does not see the work between the layers
+        compute = max(compute, round((step.time - step.exposed) * _exposed(run) / max(1, step.exposed)))
     if wire <= compute:
         return None
     sent = sum(figures[line.name].sent for figures in run.parts.values() if line.name in figures)
     rate = f", at {sent / wire:.3g} GB/s" if sent else ""
     finding = f"Transfers take {wire / 1e6:.2f} ms of the trace{rate}, "
-    finding += f"and there are only {compute / 1e6:.2f} ms of compute to hide them."
+    finding += f"and there are only {compute / 1e6:.2f} ms of other work to hide them."
     advice = "No schedule hides the difference. Send fewer bytes"
     advice += " (bfloat16, or wire_bits=8)" if _has_layers(run) else ""
     advice += ", keep the group inside one node, or check the link with `torchrun -m smartmoe doctor`."
-    waiting = _in_all_steps(run, run.step, run.spare * run.step.time) if run.step else wire  # with the cores idle
+    waiting = _in_all_steps(run, step, run.spare * step.time) if step else wire  # with the cores idle
     return Cause("slow link", min(wire - compute, waiting), finding, advice)
 
 

@@ -1,6 +1,10 @@
 """What a real loop leaves in a trace without the user's help: names, steps and recomputation."""
 
 import copy
+import os
+import shutil
+import subprocess
+import sys
 import time
 import warnings
 
@@ -13,6 +17,7 @@ from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoi
 from torch.utils.checkpoint import checkpoint
 
 import smartmoe
+from smartmoe.launch import launched
 from smartmoe.trace import cores, ranges
 
 ODD_NAME = 'a "b"\\ [red] 100%41 é\n'
@@ -26,6 +31,11 @@ class Model(nn.Module):
 
     def forward(self, x):
         return self.blocks["last"](checkpoint(self.blocks[ODD_NAME], x, use_reentrant=True))
+
+
+def passes(calls):
+    names = f"blocks.{ODD_NAME}", "blocks.last.0"
+    return [(name, kind, calls) for name in names for kind in ("forward", "recompute", "backward")]
 
 
 def three_loops(folder):
@@ -48,11 +58,7 @@ def test_names_steps_and_recomputation(tmp_path):
     on_ranks(2, three_loops, tmp_path)
     summary = report(*(tmp_path / name for name in ("optimizer", "none", "inference")))
     assert [(row["steps"], row["micro_batches"]) for row in summary["steps"]] == [(2, 3), (2, 3), (4, 1)]
-    assert [(row["module"], row["pass"], row["calls"]) for row in summary["layers"] if row["run"] == 0] == [
-        (name, kind, 6)
-        for name in (f"blocks.{ODD_NAME}", "blocks.last.0")
-        for kind in ("forward", "recompute", "backward")
-    ]
+    assert [(row["module"], row["pass"], row["calls"]) for row in summary["layers"] if row["run"] == 0] == passes(6)
     assert summary["notes"] == summary["other"] == []
 
 
@@ -85,8 +91,8 @@ def test_interleaved_micro_batches_are_recorded_or_the_user_is_told_how(tmp_path
     for name in "record", "all":
         summary = report(tmp_path / name)
         assert [(row["steps"], row["micro_batches"], row["interleaved"]) for row in summary["steps"]] == [(2, 3, True)]
-        assert [row["calls"] for row in summary["layers"]] == [6] * 6 and summary["notes"] == []
-        assert {row["module"] for row in summary["layers"]} == {f"blocks.{ODD_NAME}", "blocks.last.0"}
+        assert [(row["module"], row["pass"], row["calls"]) for row in summary["layers"]] == passes(6)
+        assert summary["notes"] == []
     assert "profile_all_threads=True" in report(tmp_path / "one")["notes"][0]["note"]
 
 
@@ -100,3 +106,28 @@ def test_with_no_profiler_a_layer_looks_up_nothing(monkeypatch):
 def test_the_cpu_clocks_are_in_nanoseconds():
     before, clocks, after = time.thread_time_ns(), cores.read(), time.thread_time_ns()
     assert before <= clocks["running"] <= after and clocks.keys() == {"running", "queued", "idle"}
+
+
+def job_for_nsight():
+    with launched(cpu=True):
+        model, batches = Model(), [torch.randn(16, 8, requires_grad=True) for _ in range(3)]
+        optimizer = torch.optim.SGD(model.parameters())
+        for _ in range(3):
+            smartmoe.interleave(lambda x: model(x).sum().backward(), batches[:2], model)
+            model(batches[2]).sum().backward()
+            optimizer.step()
+
+
+@pytest.mark.skipif(not shutil.which("nsys"), reason="Nsight Systems is not installed")
+def test_nsight_shows_the_same(tmp_path):
+    profile = f"nsys profile -t nvtx -s none --cpuctxsw=none -o {tmp_path}/job".split()
+    launch = f"{sys.executable} -m torch.distributed.run --standalone --local-addr=127.0.0.1 --nproc-per-node=2".split()
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": os.pathsep.join(sys.path)}
+    subprocess.run([*profile, *launch, __file__], check=True, env=os.environ | variables)
+    summary = report(tmp_path / "job.nsys-rep")
+    assert [(row["steps"], row["micro_batches"], row["interleaved"]) for row in summary["steps"]] == [(3, 3, True)]
+    assert [(row["module"], row["pass"], row["calls"]) for row in summary["layers"]] == passes(9)
+
+
+if __name__ == "__main__":
+    job_for_nsight()
