@@ -183,7 +183,7 @@ class RoutedExperts(OpaqueModule):
         hooked: Run = run
         for hook in reversed(HOOKS.around_call):
             hooked = partial(hook, self, hooked)
-        with forward_span(self, layer[0], recomputing):
+        with forward_span(self, layer[0], recomputing, self.settings.overlap):
             for prepare in HOOKS.before_call:
                 prepare(self, x)
             return hooked(x, scores)

@@ -13,6 +13,7 @@ from smartmoe.report.intervals import Intervals
 from smartmoe.report.outlook import Outlook
 from smartmoe.report.runs import Run
 from smartmoe.report.timeline import Timeline, is_count_exchange
+from smartmoe.trace.labels import OVERLAP_OFF
 
 WELL_HIDDEN = 0.9  # above this share, nothing needs explaining
 WORTH_NAMING = 0.1  # of the exposed time
@@ -56,7 +57,7 @@ def advice(run: Run, found: list[Cause]) -> list[Cause]:
     # Cutting a batch in two doubles the layers' fixed costs, which fall on the CPU.
     least = WORTH_INTERLEAVING if step.micro_batches > 1 else 1 if crowded else WORTH_CUTTING
     worth = [plain_loop(step)] if step.interleave_saves >= least * step.time else []
-    schedule_gains = 0 if worth or crowded else step.hiding_saves
+    schedule_gains = 0 if crowded or (worth and not _overlap_is_off(run)) else step.hiding_saves
     for cause in found:
         cost = cause.cost * step.exposed / max(1, _exposed(run))
         worth.append(cause._replace(cost=min(cost, schedule_gains) if cause.kind in ("one chunk", "ramp") else cost))
@@ -66,12 +67,8 @@ def advice(run: Run, found: list[Cause]) -> list[Cause]:
 
 def plain_loop(step: Outlook) -> Cause:
     finding = "Nothing else computes while a layer waits for the link."
-    start = (
-        "Replace the loop over the micro-batches"
-        if step.micro_batches > 1
-        else "Cut the batch in two, and run the halves"
-    )
-    advice = f"{start} with smartmoe.interleave(micro_step, micro_batches, model). "
+    advice = "Run the" if step.micro_batches > 1 else "Cut the batch in two, and run these"
+    advice += " micro-batches with smartmoe.interleave(micro_step, micro_batches, model). "
     advice += f"That should save about {step.interleave_saves / step.time:.0%} of the step."
     return Cause("plain loop", step.interleave_saves, finding, advice)
 
@@ -109,6 +106,10 @@ def _cost(run: Run, blamed: Callable[[Timeline], np.ndarray]) -> float:
 
 def _has_layers(run: Run) -> bool:
     return any(part.layer is not None for part in run.parts)
+
+
+def _overlap_is_off(run: Run) -> bool:
+    return len(run.lines[0].ranges_named(OVERLAP_OFF)) > 0
 
 
 def _takes_turns(line: Timeline, comm: np.ndarray) -> bool:
@@ -194,10 +195,9 @@ def one_chunk(run: Run) -> Cause:
         advice = "Split the data into chunks, and compute on one while the next travels."
         return Cause("one chunk", _cost(run, _runs_alone), finding, advice)
     finding = "Layers send their tokens in one chunk, so the experts wait for all of the dispatch."
-    advice = (
-        "If you set overlap=False or chunks=1, remove that. Otherwise the layers found that more chunks would cost "
-        "more than they hide, and only a larger batch changes that."
-    )
+    advice = "Remove overlap=False from the layers."
+    if not _overlap_is_off(run):
+        advice = "Unless you set chunks=1, more chunks would cost more than they hide. A larger batch changes that."
     return Cause("one chunk", _cost(run, _in_one_chunk), finding, advice)
 
 

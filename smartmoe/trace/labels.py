@@ -15,6 +15,7 @@ MODULE, RECOMPUTE = "module", "recompute"  # round a forward
 MICRO_BATCH, PAUSED = "micro batch", "paused"  # of `interleave`
 # Marks, which are ranges with nothing inside:
 OPTIMIZER_STEP, NO_GRADIENTS, CPU, THREADS_MISSED = "optimizer step", "no gradients yet", "cpu", "threads missed"
+OVERLAP_OFF = "overlap off"
 
 ALL_THREADS_ADVICE = (
     "The profiler recorded only the thread that started it, and smartmoe.interleave runs micro-batches in other "

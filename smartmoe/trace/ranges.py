@@ -50,13 +50,15 @@ def mark(name: str, **facts: int) -> None:
         pass
 
 
-def forward_span(layer: nn.Module, number: int, recomputing: Callable[[], bool]) -> AbstractContextManager[object]:
+def forward_span(
+    layer: nn.Module, number: int, recomputing: Callable[[], bool], overlaps: bool
+) -> AbstractContextManager[object]:
     """The range round a layer's forward, with what the report needs to name the layer and to find the steps."""
-    return _described_forward(layer, number, recomputing()) if recording() else _NOTHING
+    return _described_forward(layer, number, recomputing(), overlaps) if recording() else _NOTHING
 
 
 @contextmanager
-def _described_forward(layer: nn.Module, number: int, recomputed: bool) -> Iterator[None]:
+def _described_forward(layer: nn.Module, number: int, recomputed: bool, overlaps: bool) -> Iterator[None]:
     if cores.is_due():
         mark_cores()
     with ExitStack() as stack:
@@ -67,6 +69,8 @@ def _described_forward(layer: nn.Module, number: int, recomputed: bool) -> Itera
         with span(PASSES[0], layer=number):
             if not any(each.is_leaf and each.grad is not None for each in layer.parameters()):
                 mark(labels.NO_GRADIENTS)
+            if not overlaps:
+                mark(labels.OVERLAP_OFF)
             yield
 
 

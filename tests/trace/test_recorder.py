@@ -99,6 +99,7 @@ def test_a_recording_of_both_schedules(tmp_path):
         (direction, 2, chunks) for chunks in (1, 4) for direction in ("forward", "backward")
     ]
     assert summary["runs"][0]["overlap"] < 0.02 and "one chunk" in causes_in(summary)
+    assert any("Remove overlap=False" in cause["advice"] for cause in summary["causes"])
     assert summary["other"] == summary["notes"] == []
     names = {event["name"] for event in json.loads((tmp_path / "pipelined/rank0.json").read_text())["traceEvents"]}
     assert {"smartmoe: count exchange", "smartmoe: experts chunk=3 slots=8"} <= names

@@ -133,11 +133,16 @@ def test_what_to_do_next(tmp_path, how, cores, saves, advice):
     assert advice_in(summary) == advice and ("slow link" in causes_in(summary)) == ("slow link" in advice)
 
 
-@pytest.mark.parametrize("wire, advice", [(5, ["one chunk"]), (10, ["plain loop"])])
-def test_a_lone_batch_is_cut_in_two_only_for_a_large_gain(tmp_path, wire, advice):
+@pytest.mark.parametrize(
+    "wire, marks, advice",
+    [(5, [], ["one chunk"]), (10, [], ["plain loop"]), (10, ["overlap off"], ["one chunk", "plain loop"])],
+)
+def test_a_lone_batch_is_cut_in_two_only_for_a_large_gain(tmp_path, wire, marks, advice):
     rank = CpuRank(TRAIN + "O", wire=wire)
-    rank.ranges += [("start combine chunk=0", end - 2, end - 1) for name, _, end in rank.ranges if "layer=" in name]
-    assert advice_in(report(as_kineto(tmp_path, rank))) == advice
+    ends = [end for name, _, end in rank.ranges if "layer=" in name]
+    rank.ranges += [(name, end - 2, end - 1) for name in ("start combine chunk=0", *marks) for end in ends]
+    summary = report(as_kineto(tmp_path, rank))
+    assert advice_in(summary) == advice and ("overlap=False" in summary["advice"][0]["advice"]) == bool(marks)
 
 
 def test_waiting_for_a_busy_rank_is_no_reason_to_interleave(tmp_path):
