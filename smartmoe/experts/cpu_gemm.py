@@ -83,6 +83,15 @@ def mkl_holds_back() -> bool:
     return has_both and is_amd and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
+@cache
+def torch_takes_onednn(dtype: torch.dtype) -> bool:
+    """torch sends 16-bit GEMMs there itself, if the CPU has the instructions. It has no public way to ask."""
+    name = {torch.bfloat16: "bf16", torch.float16: "fp16"}.get(dtype)
+    return bool(
+        name and torch.backends.mkldnn.is_available() and getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+    )
+
+
 def is_dense(stack: Tensor) -> bool:
     """Whether one expert's values lie without gaps, by rows or by columns."""
     return stack[:1].is_contiguous() or stack[:1].mT.is_contiguous()
@@ -92,7 +101,7 @@ def gemm_for(weights: Sequence[Tensor]) -> Gemm:
     first = weights[0]
     if first.shape[1] * first.shape[2] < SMALLEST_WEIGHT or not torch.backends.mkldnn.enabled:
         return Gemm()
-    if first.itemsize == 2:  # torch sends these to oneDNN itself
+    if torch_takes_onednn(first.dtype):
         return FewShapes()
     if first.dtype == torch.float32 and mkl_holds_back() and all(map(is_dense, weights)):
         return OneDnn()

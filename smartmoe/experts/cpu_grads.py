@@ -18,6 +18,7 @@ from smartmoe.experts.interface import Grads, Weights
 from smartmoe.experts.sums import strips
 
 SMALLEST_PARKED = 1 << 18  # elements in one expert's weight
+BANDS = 8  # of all experts together; parked values are copied out one band at a time
 STRIPE = 128  # parked values lie in stripes of up to this many columns
 
 
@@ -38,6 +39,7 @@ class Terms:
     scores: list[Tensor] = field(default_factory=list)
     values: list[Tensor] = field(default_factory=list)  # [m, h], or once parked [m, stripes, columns]
     parked: bool = False
+    bands: int = 1
 
 
 Layer = dict[int, list[Terms]]  # by expert
@@ -74,10 +76,13 @@ def park(terms: Terms, space: Tensor) -> Tensor:
     return space
 
 
+def count_slots(layer: Layer) -> int:
+    return sum(terms.length for groups in layer.values() for terms in groups)
+
+
 def gradients_dominate(layer: Layer, w1: Tensor) -> bool:
     count, units, d_model = w1.shape
-    slots = sum(terms.length for groups in layer.values() for terms in groups)
-    return units * d_model >= SMALLEST_PARKED and slots <= 0.75 * count * d_model
+    return units * d_model >= SMALLEST_PARKED and count_slots(layer) <= 0.75 * count * d_model
 
 
 def park_all(firsts: Layer, seconds: Layer, first_grad: Tensor, d_hidden: int) -> Tensor:
@@ -85,10 +90,12 @@ def park_all(firsts: Layer, seconds: Layer, first_grad: Tensor, d_hidden: int) -
 
     A stripe of hidden units lies in those units' own rows, which are written only after it has been read.
     """
+    slots = count_slots(firsts)
     for expert, (terms, *more) in firsts.items():
         if not more:
             space = first_grad[expert].view(-1, first_grad.shape[2], math.gcd(d_hidden, STRIPE)).transpose(0, 1)
             park(seconds[expert][0], park(terms, space))
+            terms.bands = seconds[expert][0].bands = max(1, round(BANDS * terms.length / slots))
     return first_grad
 
 
@@ -125,7 +132,7 @@ def add_terms(
 ) -> None:
     """Set or `add` to one expert's gradients. `bias` is wide, and is left unscaled."""
     units, size = out.shape[second], gemm.padded(terms.length)
-    width = min(gemm.band, STRIPE * max(1, units // (8 * STRIPE)) if terms.parked else units)
+    width = min(gemm.band, STRIPE * -(-units // (terms.bands * STRIPE)))
     gathered = gather(terms, size)
     if second:
         if bias is not None:
