@@ -13,6 +13,7 @@ import copy
 import importlib.util
 import json
 import os
+import random
 import statistics
 import subprocess
 import time
@@ -172,7 +173,9 @@ def measure(contenders: dict[str, Contender], args: argparse.Namespace) -> dict[
         error = (contenders[name].step() - want).norm() / want.norm()
         assert error < (1e-4 if args.dtype == "float32" and not args.wire_bits else 0.15), f"{name} is off by {error}"
     rounds = args.rounds or (5 if contenders["smartmoe"].training else 51)
-    times = [{name: each.seconds(turn) for name, each in contenders.items()} for turn in range(2 + rounds)][2:]
+    # A contender gains from following one with the same code or weights, so the order changes, alike on all ranks.
+    orders = [random.Random(turn).sample(list(contenders), len(contenders)) for turn in range(2 + rounds)]
+    times = [{name: contenders[name].seconds(turn) for name in order} for turn, order in enumerate(orders)][2:]
     medians = {name: statistics.median(each[name] for each in times) for name in contenders}
     baseline = min(medians[name] for name in BLOCKING)
     results = {name: {"ms": 1e3 * seconds, "times as fast": baseline / seconds} for name, seconds in medians.items()}

@@ -107,6 +107,15 @@ def test_the_cost_model_picks_what_the_case_needs():
     assert simulate(skewed, 4, 1, slow, speed, cpu).choice.imbalance < 1.2
 
 
+@pytest.mark.parametrize("tokens", [32, 48, 64])
+def test_a_few_rows_are_not_worth_reading_the_weights_twice(tokens):
+    """An expert's weights take 0.8 ms to read, for two rows as for twenty. A second batch would hide less than that."""
+    speed, link = Speed(8e-4, 4e-5, single=4e-4), Link(1e-4, 5.5e7, 5.5e7)
+    assert simulate(
+        Workload(tokens, 1024, 1024, 8, 1, dtype=torch.float32, training=False), 2, 1, link, speed, Overheads()
+    ).choice.merged
+
+
 NVLINK, INFINIBAND = Link(2e-5, 3e11, 3e11), Link(2e-5, 5e10, 3e11)
 QWEN, MIXTRAL = Workload(8192, 2048, 768, 128, 8, gated=True), Workload(8192, 4096, 14336, 8, 2, gated=True)
 DEEPSEEK = Workload(8192, 7168, 2048, 256, 8, gated=True)

@@ -14,7 +14,7 @@ STRIP = 1 << 18  # values that one CPU thread works on at a time
 def strips(rows: Tensor, *others: Tensor) -> Iterable[Sequence[Tensor]]:
     """The same few rows of each tensor at a time on a CPU, and all at once on a GPU.
 
-    A product or a float32 copy of all rows would miss the cache, and the allocator would fetch fresh pages for it in every step.
+    A product or a float32 copy of all rows would miss the cache, and cost fresh pages of memory in every step.
     """
     if not rows.is_cpu or rows.numel() <= (most := STRIP * torch.get_num_threads()):
         return [(rows, *others)]
