@@ -15,6 +15,7 @@ What those work from
 Under `interleave`
     turns.py         micro-batches that take turns, and what happens if one fails
     threads.py       the threads in which they run
+    node_numbers.py  orders the graphs that they leave to a later backward
 Under `torch.compile`
     custom_ops.py    shows a layer to the compiler as one operator
     inner_graph.py   the autograd graph inside that operator

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from copy import copy
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from smartmoe.dispatch.custom_ops import MODULES
 from smartmoe.dispatch.inner_graph import MutedHooks
@@ -35,6 +35,12 @@ def layer_switches() -> list[Switch]:
         Copied((gate, name) for gate in {*gates, *in_layers} for name in _where_it_keeps_its_loss(gate)),
         MutedHooks(),
     ]
+
+
+def uncollected_losses() -> list[Tensor]:
+    """The gates' losses to which the program may yet give a gradient."""
+    gates = [each for each in list(MODULES.values()) if isinstance(each, BaseGate)]
+    return [loss.value for gate in gates for loss in gate._losses.with_graph if loss.has_graph]
 
 
 def _where_it_keeps_its_loss(gate: nn.Module | None) -> list[str]:

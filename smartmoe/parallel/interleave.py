@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from smartmoe.dispatch.node_numbers import NodeNumbers
 from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current, run_in_order
 from smartmoe.groups import backend_of, is_alive
-from smartmoe.layers.interleaved import layer_switches
+from smartmoe.layers.interleaved import layer_switches, uncollected_losses
 from smartmoe.parallel.experts import live_spread_layers, spread_layers
-from smartmoe.parallel.groups import DATA_PARALLEL, gathered
+from smartmoe.parallel.groups import DATA_PARALLEL, gathered, ranks_of
 from smartmoe.parallel.interleaved_globals import global_switches
 from smartmoe.parallel.patches import wrapper_switches
 from smartmoe.planner.order import IN_FLIGHT
@@ -60,7 +61,9 @@ def interleave(
     if not takes_turns:
         return run_in_order(micro_step, items, wrappers)  # which still reduces once
     warn_if_threads_are_missed()
-    return Ring(micro_step, items, in_flight, [*wrappers, *switches(model, layers)], ep_groups[0]).run()
+    numbers = NodeNumbers(micro_step, uncollected_losses)
+    all_switches = [*wrappers, *switches(model, layers), numbers]
+    return Ring(numbers.micro_step, items, in_flight, all_switches, ep_groups[0]).run()
 
 
 def layers_in_use() -> list[RoutedExperts]:
@@ -90,14 +93,20 @@ def require_equal_counts(
     count: int, in_flight: int, ep_groups: Sequence[ExpertGroup], layers: Sequence[RoutedExperts]
 ) -> None:
     """The order of turns follows from these two numbers, on all ranks that share experts or a wrapper."""
-    subject = ("the number of micro-batches", count), ("in_flight", in_flight)
-    wrappers = dict.fromkeys(group() for layer in layers for group in DATA_PARALLEL.get(layer, ()))
-    for group in wrappers:
-        is_wider = group and is_alive(group) and group.size() > ep_groups[0].size
-        if is_wider and len(set(seen := gathered((count, in_flight), group))) > 1:
-            raise ValueError(f"the ranks disagree in interleave: the number of micro-batches and in_flight are {seen}")
+    seen = {(count, in_flight)}
+    for group in dict.fromkeys(group() for layer in layers for group in DATA_PARALLEL.get(layer, ())):
+        if group and is_alive(group) and not set(ranks_of(group)) <= set(ranks_of(ep_groups[0].process_group())):
+            seen = seen.union(*gathered(seen, group))
+    # A rank whose own replicas agree hears of the others from the ranks that it shares experts with.
+    subject = (
+        ("the number of micro-batches", count),
+        ("in_flight", in_flight),
+        ("the replicas' numbers", (*sorted(seen),)),
+    )
     for ep_group in ep_groups:
         ep_group.handshake("interleave", subject)
+    if len(seen) > 1:
+        raise ValueError(f"the ranks disagree in interleave: the number of micro-batches and in_flight are {seen}")
 
 
 class RandomStreams(Switch):

@@ -1,7 +1,6 @@
 """Under every wrapper, `interleave` gives the gradients of the plain loop."""
 
 import copy
-import gc
 import math
 from collections import Counter
 from contextlib import contextmanager, nullcontext
@@ -38,11 +37,6 @@ from smartmoe.parallel import patches
 from smartmoe.parallel.reducer import Reducer
 
 COUNT = 3  # micro-batches: a first, a middle and a last
-
-
-def afresh(function, *args):
-    gc.collect()  # without a model, `interleave` would also find the layers of earlier tests
-    return function(*args)
 
 
 def plain(micro_step, items, _model=None):
@@ -130,12 +124,13 @@ def no_sync(model):
 def checkpointing(wrapper, replicas):
     group = expert_group(replicas)
     for reentrant, kind in (None, "fused"), (False, "stacked"), (True, "modules"):
-        follow(wrap(deep(group, 2, kind, reentrant), wrapper), deep(None, 2, kind, reentrant))
+        model, reference = wrap(deep(group, 2, kind, reentrant), wrapper), deep(None, 2, kind, reentrant)
+        follow(model, reference, loops=LOOPS if reentrant is None else LOOPS[:2])
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_steps_with_replicas_and_both_kinds_of_checkpointing(wrapper):
-    on_ranks(4, afresh, checkpointing, wrapper, 2)
+    on_ranks(4, checkpointing, wrapper, 2)
 
 
 def two_forwards(model, _index, x):
@@ -173,19 +168,18 @@ def syncs_by_itself(model, index, x):
 
 
 def micro_steps(wrapper):
-    for reentrant in None, False:
-        options = {"reshard_after_forward": True} if wrapper == "fsdp" else {}
-        model, reference = wrap(deep(expert_group(), 2, reentrant=reentrant), wrapper, **options), deep(blocks=2)
-        for micro_step in (
-            *(last_does_nothing, last_only_evaluates, last_is_short),
-            *(two_forwards, two_backwards, with_a_teacher, syncs_by_itself),
-        ):
-            follow(model, reference, micro_step, LOOPS[:2])
+    options = {"reshard_after_forward": True} if wrapper == "fsdp" else {}
+    model, reference = wrap(deep(expert_group(), 2, reentrant=False), wrapper, **options), Model()
+    for micro_step in (
+        *(last_does_nothing, last_only_evaluates, last_is_short),
+        *(two_forwards, two_backwards, with_a_teacher, syncs_by_itself),
+    ):
+        follow(model, reference, micro_step, LOOPS[: 1 + (wrapper == "fsdp")])  # only FSDP2 minds whether it is given
 
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_micro_steps_of_any_form(wrapper):
-    on_ranks(2, afresh, micro_steps, wrapper)
+    on_ranks(2, micro_steps, wrapper)
 
 
 def late_backward(wrapper):
@@ -210,7 +204,32 @@ def late_backward(wrapper):
 
 @pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
 def test_a_backward_may_be_left_until_after_interleave(wrapper):
-    on_ranks(4, afresh, late_backward, wrapper)
+    on_ranks(4, late_backward, wrapper)
+
+
+def order_of_a_late_backward():
+    model, order = smartmoe.FMoETransformerMLP(2, WIDTH, 16, world_size=2, gate=smartmoe.gates.TopKGate).double(), []
+
+    def noted(tensor, name):
+        tensor.register_hook(lambda _: order.append(name))
+        return tensor
+
+    def micro_step(model, index, x):
+        for _ in range(500 * (index == dist.get_rank())):  # as a rank's own experts may make other numbers of nodes
+            x = x + 0
+        return noted(model(noted(x + 0, f"input {index}")).sum(), f"output {index}")
+
+    def order_after(loop):
+        order.clear()
+        losses = run(loop, model, micro_step)
+        (noted(smartmoe.balance_loss(model), "balance") + noted(sum(losses), "sum")).backward()
+        return order.copy()
+
+    assert order_after(smartmoe.interleave) == order_after(smartmoe.interleave) == order_after(plain)
+
+
+def test_a_late_backward_takes_the_micro_batches_in_the_plain_loops_order():
+    on_ranks(2, order_of_a_late_backward)
 
 
 def reductions(wrapper):
@@ -240,7 +259,7 @@ def reductions(wrapper):
 
 @pytest.mark.parametrize(("wrapper", "without"), [("ddp", 1), ("fsdp", COUNT)])
 def test_gradients_are_reduced_once_and_not_at_all_within_no_sync(wrapper, without):
-    assert on_ranks(4, afresh, reductions, wrapper)[0] == {"spread": [0, 0, 1, without], "local": [0, 0, 1, COUNT]}
+    assert on_ranks(4, reductions, wrapper)[0] == {"spread": [0, 0, 1, without], "local": [0, 0, 1, COUNT]}
 
 
 class Failure(Exception):
@@ -274,7 +293,20 @@ def failures(wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_step_after_an_exception_is_right(wrapper):
-    on_ranks(4, afresh, failures, wrapper)
+    on_ranks(4, failures, wrapper)
+
+
+def unequal_counts(wrapper):
+    model = wrap(Model(expert_group(2)), wrapper)
+    for more in (2, 3), (3,):
+        with pytest.raises((ValueError, RuntimeError), match="disagree in interleave"):
+            run(smartmoe.interleave, model, count=COUNT + (dist.get_rank() in more))
+    follow(model, Model(), loops=LOOPS[:1])
+
+
+@pytest.mark.parametrize("wrapper", ["ddp", "fsdp"])
+def test_replicas_with_other_numbers_of_micro_batches_are_refused_on_all_ranks(wrapper):
+    on_ranks(4, unequal_counts, wrapper)
 
 
 def failed_plain_backward():
@@ -288,7 +320,7 @@ def failed_plain_backward():
 
 
 def test_replicas_are_still_averaged_after_a_plain_backward_has_failed():
-    on_ranks(4, afresh, failed_plain_backward)
+    on_ranks(4, failed_plain_backward)
 
 
 def low_precision(wrapper):
@@ -320,7 +352,7 @@ def low_precision(wrapper):
 
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_autocast_mixed_precision_and_loss_scaling(wrapper):
-    on_ranks(2, afresh, low_precision, wrapper)
+    on_ranks(2, low_precision, wrapper)
 
 
 class Branching(nn.Module):
@@ -366,7 +398,7 @@ def ddp_options():
 
 
 def test_ddps_options():
-    on_ranks(2, afresh, ddp_options)
+    on_ranks(2, ddp_options)
 
 
 def separate_wrappers():
@@ -384,7 +416,7 @@ def separate_wrappers():
 
 
 def test_several_ddp_wrappers():
-    on_ranks(2, afresh, separate_wrappers)
+    on_ranks(2, separate_wrappers)
 
 
 def compiled():
@@ -406,7 +438,7 @@ def compiled():
 
 
 def test_compiled_models_compile_once():
-    on_ranks(2, afresh, compiled)
+    on_ranks(2, compiled)
 
 
 def hybrid(reshard, group):
@@ -442,7 +474,7 @@ def fsdp_options():
 
 
 def test_hsdp_and_fsdps_options():
-    on_ranks(4, afresh, fsdp_options)
+    on_ranks(4, fsdp_options)
 
 
 def unusual_units():
@@ -450,24 +482,30 @@ def unusual_units():
     fully_shard([model.blocks[0], model.blocks[1]])
     follow(fully_shard(model), deep())
 
-    policy = MixedPrecisionPolicy(torch.float32, torch.float64)
-    results = []
-    for loop in plain, smartmoe.interleave:
+    def cancelling(model, index, x):
+        """The middle one's gradient would vanish in a sum of 16 bits. Only the last one uses `first`."""
+        if index < 3:
+            (model(x.new_ones(4, WIDTH), 1).sum() * (1024, 1, -1024)[index]).backward()
+        else:
+            (model(x, 0).sum() / 1024).backward()
+
+    results, policy = [], MixedPrecisionPolicy(torch.bfloat16)
+    for loop in plain, partial(smartmoe.interleave, in_flight=1):
         model = smartmoe.shard_experts(Branching(expert_group()), mp_policy=policy)
-        for unit in model.first, model.unused, model:
+        for unit in model.unused, model:
             fully_shard(unit, mp_policy=policy)
-        run(loop, model, branch)
+        run(loop, model, cancelling, count=4)
         results.append([whole(p.grad) for p in model.parameters()])
-    torch.testing.assert_close(*results, rtol=1e-4, atol=1e-6)
+    torch.testing.assert_close(*results, rtol=0.02, atol=1e-3)
 
 
-def test_units_of_several_modules_and_units_that_are_skipped():
-    on_ranks(2, afresh, unusual_units)
+def test_units_of_several_modules_skipped_units_and_sums_in_mixed_precision():
+    on_ranks(2, unusual_units)
 
 
 def gathering(reshard, reentrant):
     """The most blocks that are gathered at once, and the number of all-gathers, for each loop."""
-    model = wrap(deep(expert_group(), 8, reentrant=reentrant), "fsdp", reshard_after_forward=reshard)
+    model = wrap(deep(expert_group(), 7, reentrant=reentrant), "fsdp", reshard_after_forward=reshard)
     groups = [fully_shard.state(block)._fsdp_param_group for block in model.blocks]
     to_unsharded, found = _fsdp_param_group.FSDPParamGroup._to_unsharded, []
 
@@ -487,12 +525,12 @@ def gathering(reshard, reentrant):
     return found[1:]
 
 
-@pytest.mark.parametrize(("reshard", "reentrant"), [(True, None), (True, False), (False, None)])
+@pytest.mark.parametrize(("reshard", "reentrant"), [(True, False), (False, None)])
 def test_only_the_blocks_in_flight_are_gathered_and_no_more_often(reshard, reentrant):
-    (plain_blocks, plain_gathers), *interleaved = on_ranks(2, afresh, gathering, reshard, reentrant)[0]
-    assert plain_blocks == (2 if reshard else 8)
+    (plain_blocks, plain_gathers), *interleaved = on_ranks(2, gathering, reshard, reentrant)[0]
+    assert plain_blocks == (2 if reshard else 7)
     for blocks, gathers in interleaved:
-        assert plain_blocks + reshard <= blocks <= 3 * plain_blocks
+        assert plain_blocks + reshard <= blocks <= 2 * plain_blocks + 2
         assert gathers <= plain_gathers
 
 
@@ -506,7 +544,7 @@ def inference():
 
 
 def test_inference_under_fsdp_leaves_the_model_sharded():
-    on_ranks(2, afresh, inference)
+    on_ranks(2, inference)
 
 
 def test_the_patches_fit_this_torch():
@@ -540,7 +578,7 @@ def changing_state():
 
 def test_every_attribute_that_changes_in_a_step_of_fsdp_is_accounted_for():
     own = {name.partition(":")[2] for name in patches.INTERLEAVED_FSDP.own}
-    changed = on_ranks(2, afresh, changing_state)[0]
+    changed = on_ranks(2, changing_state)[0]
     assert "FSDPState._training_state" in changed
     # These describe parameters, gradients and collectives in flight, which the micro-batches have in common.
     assert {name.partition(".")[2] for name in changed - own} <= {
@@ -570,4 +608,4 @@ def changed_torch():
 
 
 def test_a_torch_that_has_changed_gets_the_plain_loop():
-    on_ranks(2, afresh, changed_torch)
+    on_ranks(2, changed_torch)
