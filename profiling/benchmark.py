@@ -2,7 +2,7 @@
 
     torchrun --nproc-per-node=8 profiling/benchmark.py 8192,4096,1024,8,8 --dtype bfloat16
     python profiling/slow_link.py none python profiling/benchmark.py top2 --wire 1 --bytes
-    python profiling/slow_link.py none python profiling/benchmark.py --wire 1 --summary    # the README's table
+    python profiling/slow_link.py none python profiling/benchmark.py --wire 1 --summary    # the manual's table
 
 All contenders get the same tokens, router and link, and take turns. A step is forward and backward, or forward alone
 for up to 64 tokens. Times are medians of the slowest rank's.
@@ -154,17 +154,26 @@ def build(
 
 def slow_the_link(contenders: dict[str, Contender], shape: Shape, wire: float) -> float:
     """Until sending each token once to each rank that needs it takes `wire` times as long as the experts. In Mbit/s."""
-    ours, size = contenders["all_to_all"], dist.get_world_size()
-    x, host = ours.batches[0], size // 2
-    holders = ours.module.gate(x).topk(shape.top_k).indices // shape.local_experts
-    away = [rank for rank in range(size) if rank // host != dist.get_rank() // host]
+    ours = contenders["all_to_all"]
+    x = ours.batches[0]
+    bits = rows_to_the_other_host(ours.module.gate, x, shape) * x[0].nbytes * 8 * (4 if ours.training else 2)
+    mbit = bits / 1e6 / (wire * min(contenders["experts alone"].seconds() for _ in range(5)))
+    limit_link(mbit, "128kb" if ours.training else "4kb")
+    return mbit
+
+
+def rows_to_the_other_host(router: nn.Module, x: Tensor, shape: Shape) -> float:
+    """What one host sends, if each token goes once to each rank that needs it."""
+    size, holders = dist.get_world_size(), router(x).topk(shape.top_k).indices // shape.local_experts
+    away = [rank for rank in range(size) if rank // (size // 2) != dist.get_rank() // (size // 2)]
     dist.all_reduce(rows := sum((holders == rank).any(1).sum() for rank in away))
-    bits = rows.item() / 2 * shape.d_model * x.element_size() * 8 * (4 if ours.training else 2)
-    rate = bits / (wire * min(contenders["experts alone"].seconds() for _ in range(5)))
-    if dist.get_rank() % host == 0:
-        subprocess.run(slow_link.shaping(str(int(rate)), "128kb" if ours.training else "4kb"), check=True)
+    return rows.item() / 2
+
+
+def limit_link(mbit: float | None, burst: str = "128kb") -> None:
+    if dist.get_rank() % (dist.get_world_size() // 2) == 0:
+        subprocess.run(slow_link.shaping(str(int(mbit * 1e6)), burst) if mbit else slow_link.UNSHAPING, check=True)
     dist.barrier()
-    return rate / 1e6
 
 
 def measure(contenders: dict[str, Contender], args: argparse.Namespace) -> dict[str, dict[str, float]]:
@@ -238,7 +247,7 @@ def milliseconds(race: Race, *names: str) -> float | None:
 
 
 def show_summary(races: list[Race]) -> None:
-    """Print the tables of README.md and docs/benchmarks.md, in Markdown."""
+    """Print the tables of docs/benchmarks.md, in Markdown."""
 
     def ratio(race: Race, *rivals: str) -> str:
         theirs = milliseconds(race, *rivals)

@@ -180,9 +180,20 @@ def overlap(session: Session) -> None:
     session.probe_connected(1, ["exchange_beside_gemm"], 35)
     session.probe_connected(2, ["layer_trace"], 45)
     if session.gpus > 1:
-        torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={session.gpus}"]
-        benchmark = ["profiling/benchmark.py", "8192,4096,1024,8,8", "--dtype", "bfloat16", "--no-deepspeed"]
-        session.show("the benchmark", [*torchrun, *benchmark], 75)
+        session.show("the benchmark", on_all_gpus(session, ["profiling/benchmark.py", "8192,4096,1024,8,8"]), 75)
+
+
+def on_all_gpus(session: Session, benchmark: Sequence[str]) -> list[str]:
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={session.gpus}"]
+    return [*torchrun, *benchmark, "--dtype", "bfloat16", "--no-deepspeed"]
+
+
+def step(session: Session) -> None:
+    """Interleaved micro-batches, and the time of a whole training step."""
+    session.probe_connected(2, ["interleaved"], 40)
+    for wrapper in ("ddp", "fsdp") if session.gpus > 1 else ():
+        benchmark = ["profiling/training_step.py", "8192,2048,768,16,8", "--layers", "4", "--wrapper", wrapper]
+        session.show(f"the benchmark under {wrapper}", on_all_gpus(session, benchmark), 50)
 
 
 def faults(session: Session) -> None:
@@ -197,7 +208,7 @@ def tuning(session: Session) -> None:
 
 
 STAGES: dict[str, Callable[[Session], None]] = {
-    stage.__name__: stage for stage in (layers, experts, nccl, wrappers, overlap, faults, tuning)
+    stage.__name__: stage for stage in (layers, experts, nccl, wrappers, overlap, step, faults, tuning)
 }
 
 

@@ -4,9 +4,10 @@ import os
 import sys
 import time
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from unittest import mock
 
@@ -15,9 +16,10 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from reference import TOLERANCE, Case, always_hierarchical
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from training import small_model
 
-from smartmoe import RoutedExperts, StackedMLP
+from smartmoe import RoutedExperts, StackedMLP, interleave
 from smartmoe.experts.kernels.choice import PROBLEMS, compare_with_references, describe, unavailable
 from smartmoe.report import runs, summary
 from smartmoe.trace.recorder import record
@@ -276,6 +278,26 @@ class Probes:
                     results.append(self.train(overlapped, batches[turn % 5]))
             torch.testing.assert_close(results, 10 * wanted)
         return "50 delayed steps on another stream equal those without overlap"
+
+    def interleaved(self) -> str:
+        case = self.case(dtype=torch.float64, settings={"shadow": False})
+        layer, batches = case.layer(), [case.inputs(self.rank, turn) for turn in range(5)]
+
+        def with_dropout(inputs: list[Tensor], recompute: bool) -> list[Tensor]:
+            def block(x: Tensor, ids: Tensor, scores: Tensor) -> Tensor:
+                return F.dropout(layer(F.dropout(x), ids, scores))
+
+            y = checkpoint(block, *inputs[:3], use_reentrant=False) if recompute else block(*inputs[:3])
+            return [y.detach(), *torch.autograd.grad(y, inputs[0], inputs[3])]
+
+        with torch.cuda.stream(torch.cuda.Stream()) if self.on_gpu else nullcontext():
+            wanted, dropped = [self.train(layer, batch) for batch in batches], []
+            torch.testing.assert_close(interleave(partial(self.train, layer), batches, layer), wanted)
+            for recompute in False, True:
+                torch.manual_seed(0)
+                dropped.append(interleave(partial(with_dropout, recompute=recompute), batches, layer))
+            torch.testing.assert_close(*dropped)
+        return "micro-batches that take turns equal the plain loop, and checkpointing replays their dropout"
 
     @needs_gpu
     def host_syncs(self) -> str:

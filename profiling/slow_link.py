@@ -18,6 +18,7 @@ from pathlib import Path
 
 DEVICE = "wire"
 ADDRESSES = "10.99.0.1", "10.99.0.2"
+UNSHAPING = ["tc", "qdisc", "replace", "dev", DEVICE, "root", "noqueue"]
 
 
 def run(*command: str) -> None:

@@ -227,6 +227,21 @@ def test_backward_may_follow_the_whole_loop():
     on_ranks(2, backward_afterwards)
 
 
+def shared_prefix(wrap):
+    prefix, head, grads = Model(wrap=wrap), Model(), []
+    for loop in smartmoe.interleave, plain_loop:
+        prefix.zero_grad()
+        x = prefix(batches(1)[0][1])
+        loop(lambda scale, x=x: head(x * scale).square().sum().backward(retain_graph=True), [1, 2, 3])
+        grads.append([p.grad for p in prefix.parameters()])
+    torch.testing.assert_close(*grads)
+
+
+@pytest.mark.parametrize("wrap", [None, recomputed])
+def test_micro_batches_may_share_a_part_of_their_graph(wrap):
+    on_ranks(2, shared_prefix, wrap)
+
+
 def failures():
     model, items, threads = Model(), batches(6), []
     for culprits in {0, 1}, {0}, {1}:

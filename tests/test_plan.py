@@ -19,6 +19,7 @@ from smartmoe.planner.overheads import Overheads, gpu_overheads
 from smartmoe.planner.placement import Placement
 from smartmoe.planner.plan import make_plan
 from smartmoe.planner.simulate import Workload, count_table, simulate
+from smartmoe.planner.simulate_step import Step, simulate_step
 from smartmoe.transport.link import Link
 from smartmoe.transport.nodes import Nodes
 
@@ -197,13 +198,27 @@ def test_a_large_layer_hides_its_launches_except_after_the_count_exchange():
     assert slow - quick > 40 * 1e-5
 
 
+def test_under_interleave_the_planner_takes_fewer_chunks_and_the_step_nears_its_bound():
+    work, link = Workload(8192, 2048, 768, 128, 8, gated=True), Link(2e-5, 5e10, 3e11)
+    for ranks, attention in (8, 5e-4), (16, 5e-4), (64, 5e-4), (64, 3e-3):
+        layer = simulate(work, ranks, 8, link, gpu_speed(work), gpu_overheads())
+        assert layer.interleaved.chunks <= min(2, layer.choice.chunks)
+        step = simulate_step(layer, Step(24, 8, attention, training=True))
+        bound = 24 * 8 * max(4 * layer.interleaved.demand.wire, layer.experts_alone + 3 * attention)
+        assert bound < step.interleaved < min(1.5 * bound, step.loop) and step.loop < step.blocking
+        alone = simulate_step(layer, Step(24, 1, attention, training=True))
+        assert alone.interleaved == alone.loop == pytest.approx(step.loop / 8)
+    assert layer.choice.chunks > 2
+
+
 def test_the_simulator_labels_its_figures_and_refuses_nonsense(capsys):
     shape = "simulate --tokens 64 --d-model 64 --d-hidden 64 --experts 16 --ranks 4 16".split()
     assert main(shape) == 0
     assert "Predictions" in capsys.readouterr().out
     assert main([*shape, "--json"]) == 0
     assert [row["ranks"] for row in json.loads(capsys.readouterr().out)["predictions"]] == [4, 16]
-    for mistake, message in ("--top-k 17", "top-k must be"), ("--ranks 100000", "2 to 1024 ranks"):
+    mistakes = ("--top-k 17", "top-k must be"), ("--ranks 100000", "2 to 1024 ranks"), ("--layers 99999", "at most")
+    for mistake, message in mistakes:
         assert main(shape + mistake.split()) == 1
         assert message in capsys.readouterr().err
     with pytest.raises(SystemExit):

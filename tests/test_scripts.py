@@ -44,6 +44,16 @@ def test_the_benchmarks_summary_has_the_ratios_of_its_races():
         assert list(map(float, ratios)) == pytest.approx(expected, abs=0.006)
 
 
+def test_the_whole_steps_benchmark():
+    """It compares the contenders' reduced gradients before it times them."""
+    job = "profiling/training_step.py 256,64,16,2,2 --layers 2 --rounds 1 --wrapper fsdp --recompute --bytes --json"
+    command = [*TORCHRUN, "--standalone", "--nproc-per-node=2", *job.split(), "--no-deepspeed"]
+    results = json.loads(subprocess.check_output(command, cwd=ROOT, text=True, timeout=90 * PATIENCE))["results"]
+    assert (
+        len(results) == 4 and results["smartmoe.interleave"]["peak MiB"] > results["smartmoe, plain loop"]["peak MiB"]
+    )
+
+
 def test_every_profiling_script_imports():
     """Most take minutes to run. This catches a name of the package's that has changed under one."""
     names = ", ".join(path.stem for path in (ROOT / "profiling").glob("*.py"))

@@ -34,6 +34,7 @@ def make_parser(description: str | None) -> argparse.ArgumentParser:
     add(training, "--text", None, "a UTF-8 file to learn, instead of Python's built-in help", type=Path)
     add(training, "--steps", 600, "the step to stop at", type=positive)
     add(training, "--batch", 32, "sequences in a step, over all ranks", type=positive)
+    add(training, "--micro-batches", 2, "parts of a step, which hide each other's communication", type=positive)
     add(training, "--lr", 6e-3, "the peak learning rate", type=float)
     add(training, "--seed", 0, "for the weights and the batches", type=int)
     add(training, "--precision", "float32", "of the arithmetic", choices=["float32", "bfloat16", "float16"])

@@ -55,8 +55,14 @@ class Trainer:
         for group in self.optimizer.param_groups:
             group["lr"] = self.options.lr * min(number / WARM_UP_STEPS, (WARM_UP_STEPS / number) ** 0.25)
         self.model.train()
-        loss = self.loss(batch)
-        self.scaler.scale(loss + BALANCE_WEIGHT * smartmoe.balance_loss(self.model)).backward()
+
+        def micro_step(part: Tensor) -> Tensor:
+            loss, share = self.loss(part), len(part) / len(batch)
+            self.scaler.scale(share * (loss + BALANCE_WEIGHT * smartmoe.balance_loss(self.model))).backward()
+            return share * loss.detach()
+
+        parts = batch.tensor_split(min(self.options.micro_batches, len(batch)))
+        losses = smartmoe.interleave(micro_step, parts, self.model)  # was: [micro_step(part) for part in parts]
         if isinstance(self.model, smartmoe.DistributedGroupedDataParallel):
             self.model.allreduce_params()
         self.scaler.unscale_(self.optimizer)
@@ -64,7 +70,7 @@ class Trainer:
         self.scaler.step(self.optimizer)
         self.scaler.update()
         self.optimizer.zero_grad()
-        return loss.detach()
+        return torch.stack(losses).sum()
 
     def loss(self, batch: Tensor) -> Tensor:
         mine = batch.tensor_split(self.ranks)[self.rank].to(self.device)

@@ -4,7 +4,7 @@
 
 `placement.py` says which rank holds which expert, and `arrange.py` finds better placements. `decoding.py` says when a
 small batch needs no plan. `order.py` says in which order micro-batches take turns. `simulate.py` runs all this for a
-cluster that is only described.
+cluster that is only described, and `simulate_step.py` extends that to a whole step.
 
 A *slot* is one pair of a token and an expert. A *row* is one token on the wire, which serves all its slots on the rank
 that receives it. A *chunk* is a share of every rank's rows, so that one can travel while another is computed. A

@@ -39,17 +39,15 @@ def choose(token_counts: TokenCounts, costs: Costs, training: bool, chunks: int 
     demands = list(options.demands())
 
     def price(seconds: float, demand: Demand) -> float:
-        return seconds + LINK_PENALTY * (2 * demand.wire + demand.weights) * (1 + training)
+        penalty = 0 if costs.interleaved else LINK_PENALTY  # then attention leaves the link time to spare
+        return seconds + penalty * (2 * demand.wire + demand.weights) * (1 + training)
 
     _, _, (plain,) = demands[0]
     seconds = merged_time(costs, plain, training) if chunks is None or not pipelined else np.inf
     lowest, best = price(seconds, plain), (seconds, 1, True, False, 0, plain)
     slowest_allowed = np.inf if costs.overheads.spares_link else seconds
-    counts = (
-        [chunks or 1]
-        if chunks or costs.interleaved
-        else [1 << power for power in range(token_counts.slices.bit_length())]
-    )
+    most = min(token_counts.slices, costs.overheads.interleaved_chunks) if costs.interleaved else token_counts.slices
+    counts = [chunks] if chunks else [1 << power for power in range(most.bit_length())]
     for level, hierarchical, (demand, *others) in demands if pipelined else ():
         times = {n: max(pipelined_time(costs, each, n, training) for each in (demand, *others)) for n in counts}
         count, seconds = next(each for each in times.items() if MARGIN * each[1] <= min(times.values()))

@@ -12,6 +12,7 @@ from smartmoe.transport.link import Link
 
 MOST_RESERVED = 0.25  # of a GPU, for the transfers
 JITTER = 0.25  # of a chunk's time is added on the wire, since ranks and links never quite keep time
+UNFILLED = 0.5  # of a chunk's time stays exposed between micro-batches, whose turns never quite fit together
 SORT_LAUNCHES, SEND_LAUNCHES = 1, 2  # to sort a call's rows by rank, and to gather and send one chunk of them
 
 
@@ -91,10 +92,11 @@ def lead_time(costs: Costs, demand: Demand, chunks: int) -> float:
     return ahead + max(hop, chunks * hop - (chunks - 1) * batch)
 
 
-def worth_a_batch(costs: Costs, seconds: float) -> bool:
+def worth_a_tail(costs: Costs, seconds: float) -> bool:
     """Whether so much work on own tokens should become a second batch, which runs while the last chunks return."""
     overheads = costs.overheads
-    return seconds > 2 * (costs.speed.per_visit + overheads.per_batch + BATCH_LAUNCHES * overheads.launch)
+    batch = costs.speed.per_visit + overheads.per_batch + BATCH_LAUNCHES * overheads.launch
+    return seconds > 2 * batch and not costs.interleaved
 
 
 def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) -> float:
@@ -107,7 +109,7 @@ def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) ->
     own = costs.overlapped_batch(demand.own, demand.experts, demand.lanes)
     shadows = costs.overlapped_batch(demand.shadowed, demand.borrowed, demand.lanes)
     needed = lead_time(costs, demand, chunks)
-    has_tail = worth_a_batch(costs, own - needed)  # or else all own tokens come first, and hide no combine
+    has_tail = worth_a_tail(costs, own - needed)  # or else all own tokens come first, and hide no combine
     lead = needed if has_tail else own
     # Lending an expert copies its weights about as often as three visits read them.
     copies = demand.borrowed and overheads.per_batch + 3 * demand.borrowed * costs.speed.per_visit
@@ -124,7 +126,10 @@ def pipelined_time(costs: Costs, demand: Demand, chunks: int, training: bool) ->
         first_done = max(lead, before + hop + delay) + batch
         last_done = max(first_done + (chunks - 1) * batch, sent + delay + batch)
         returned = delay + max(max(sent + between, first_done) + chunks * hop, last_done + hop)
-        lost = overheads.contention * min(2 * demand.wire + before + between, lead + chunks * batch + rest)
+        on_link, on_device = 2 * demand.wire + before + between, lead + chunks * batch + rest
+        lost = overheads.contention * min(on_link, on_device)
+        if costs.interleaved:  # others fill this pass's gaps on both, so only the busier of the two counts
+            return overheads.per_pass + copies + max(on_link, on_device + lost) + UNFILLED * hop
         return overheads.per_pass + copies + max(returned + JITTER * hop, last_done + rest + lost)
 
     # The link idles until the host has queued the first dispatch, and the experts until it has queued them all.

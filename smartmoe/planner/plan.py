@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from smartmoe.planner.choice import Choice
-from smartmoe.planner.costs import Costs, lead_time, worth_a_batch
+from smartmoe.planner.costs import Costs, lead_time, worth_a_tail
 from smartmoe.planner.counts import TokenCounts, per_chunk
 
 
@@ -68,8 +68,7 @@ def make_plan(token_counts: TokenCounts, choice: Choice, costs: Costs, rank: int
         lead_time(costs, demand, choice.chunks),
         costs.overlapped_batch(sum(own), len(mine), demand.lanes),
     )
-    has_tail = worth_a_batch(costs, available - needed) and not costs.interleaved
-    lead = round(sum(own) * needed / available) if has_tail else None
+    lead = round(sum(own) * needed / available) if worth_a_tail(costs, available - needed) else None
     return Plan(chunks, next_ranks, False, own, lead, loan)
 
 

@@ -61,6 +61,8 @@ class Prediction(NamedTuple):
     experts_alone: float  # with an even load and nothing to send
     counting: float  # the part of smartmoe's time that goes to exchanging the counts and planning
     choice: Choice
+    interleaved: Choice  # what it chooses when other micro-batches hide the link
+    costs: Costs
 
 
 def count_table(samples: list[Tensor], tokens: int, placement: Placement, nodes: Nodes) -> tuple[np.ndarray, int]:
@@ -87,9 +89,14 @@ def simulate(
     if not work.training and decoding.suits(costs, ranks, work.tokens, work.top_k):
         choice = one_batch(token_counts, costs)
         seconds = decoding.step_time(costs, ranks, work.tokens, float(choice.work.max()), choice.demand.experts)
-        return Prediction(seconds, counting + blocking.seconds, alone, 0.0, choice)
-    choice = choose(token_counts, costs, work.training, chunks=None, pipelined=True)
-    return Prediction(counting + choice.seconds, counting + blocking.seconds, alone, counting, choice)
+        return Prediction(seconds, counting + blocking.seconds, alone, 0.0, choice, choice, costs)
+    choice, interleaved = (
+        choose(token_counts, each, work.training, chunks=None, pipelined=True)
+        for each in (costs, replace(costs, interleaved=True))
+    )
+    return Prediction(
+        counting + choice.seconds, counting + blocking.seconds, alone, counting, choice, interleaved, costs
+    )
 
 
 def with_a_row_for_each_slot(token_counts: TokenCounts) -> TokenCounts:

@@ -94,4 +94,6 @@ class Timeline:
     def send(self, seconds: float) -> float:
         """Queue a transfer, and return when it arrives."""
         self.link_is_free = max(self.link_is_free, self.now) + seconds
+        if self.choice.merged and self.costs.overheads.reserved:  # with no SMs of its own, it takes turns with GEMMs
+            self.now = self.link_is_free
         return self.link_is_free + self.costs.link.latency

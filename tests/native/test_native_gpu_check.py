@@ -48,7 +48,8 @@ def probe_on_gloo(names):
 
 
 def test_the_other_probes_pass_on_gloo():
-    full_size, *wrappers = on_ranks(2, probe_on_gloo, ["full_size", "ddp", "fsdp"])[0]
+    full_size, interleaved, *wrappers = on_ranks(2, probe_on_gloo, ["full_size", "interleaved", "ddp", "fsdp"])[0]
+    assert "equal the plain loop" in interleaved
     assert "within" in full_size and all("weights of one process" in found for found in wrappers)
 
 

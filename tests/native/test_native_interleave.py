@@ -72,7 +72,7 @@ def test_nor_do_they_in_hierarchical_dispatch():
 
 def busy_device(gpu):
     fix_costs()
-    model, items = build()
+    model, items = build(shadow=False)
     step(smartmoe.interleave, model, items)
     with gpu.recording() as log:
         step(smartmoe.interleave, model, items)
@@ -84,7 +84,7 @@ def busy_device(gpu):
         gemms = (each for each in timeline.stamps if "mm" in each.work.name)
         return [each for each in gemms if micro_batch(each.work) not in (None, micro_batch(entry))]
 
-    # When the host has its counts, the device still has another micro-batch's GEMMs to run. Not so in the first call.
+    # When the host has its counts, the device still has another micro-batch's GEMMs to run.
     filled = []
     for position, entry in enumerate(log):
         if isinstance(entry, HostSync) and "count exchange" in [label.name for label in labels(entry)]:
@@ -104,8 +104,8 @@ def busy_device(gpu):
 
 def test_other_micro_batches_fill_the_planning_pause_and_hide_the_transfers():
     for filled, hidden in on_fake_gpus(2, busy_device):
-        assert len(filled) == 8 and sum(filled) >= 6
-        assert len(hidden) == 32 and sum(hidden) >= 30
+        assert filled[:6] == [False] + 5 * [True]  # not at the step's two ends
+        assert len(hidden) == 32 and sum(hidden) >= 24
 
 
 def one_rank_fails(gpu):

@@ -1,23 +1,26 @@
-"""`smartmoe simulate`: predict a layer's step on a cluster that is only described."""
+"""`smartmoe simulate`: predict the time of a layer and of a whole step, on a cluster that is only described."""
 
 import argparse
 import json
 import math
 from typing import Any
 
-HELP = "Predict what an MoE layer's step would cost on a described cluster, with the real planner."
-MOST_RANKS, MOST_EXPERTS, MOST_SLOTS = 1024, 4096, 2**30
+HELP = "Predict what an MoE layer and a whole step would cost on a described cluster, with the real planner."
+MOST_RANKS, MOST_EXPERTS, MOST_SLOTS, MOST_CALLS = 1024, 4096, 2**30, 2**16
 LABELS = {
     "ranks": "Ranks",
     "smartmoe_ms": "smartmoe (ms)",
     "counting_ms": "  of which counting and planning",
     "blocking_ms": "A blocking all-to-all layer (ms)",
-    "experts_alone_ms": "The experts alone, evenly loaded (ms)",
+    "experts_alone_ms": "The experts alone, even load (ms)",
     "overlap": "Transfers overlap the experts",
     "chunks": "Chunks",
     "one_copy_per_node": "A token crosses to each node once",
     "shadows": "Copies of busy experts (shadows)",
     "busiest_over_mean": "Busiest rank's load over the mean",
+    "step_blocking_ms": "A whole step, blocking (ms)",
+    "step_loop_ms": "  with smartmoe in a plain loop",
+    "step_interleaved_ms": "  with smartmoe.interleave",
 }
 
 
@@ -44,6 +47,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     layer.add_argument("--skew", type=float, default=0, help="expert 0's lead, in standard deviations of the logits")
     layer.add_argument("--wire-bits", type=int, choices=[8])
     layer.add_argument("--inference", action="store_true", help="forward only")
+    step = parser.add_argument_group("the whole step")
+    step.add_argument("--layers", type=count, default=24, help="blocks of attention and such a layer (24)")
+    step.add_argument("--micro-batches", type=count, default=4, help="each of --tokens (4)")
+    step.add_argument("--attention-ms", type=positive, help="its forward time; by default that of its four projections")
     cluster = parser.add_argument_group("the cluster")
     cluster.add_argument("--ranks", type=count, nargs="+", default=[16, 64, 512])
     cluster.add_argument("--ranks-per-node", type=count, default=8)
@@ -64,6 +71,7 @@ def predict(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
     from smartmoe.planner.costs import Speed
     from smartmoe.planner.overheads import gpu_overheads
     from smartmoe.planner.simulate import Workload, simulate
+    from smartmoe.planner.simulate_step import Step, simulate_step
     from smartmoe.transport.link import Link
 
     dtype = getattr(torch, args.dtype)
@@ -75,6 +83,8 @@ def predict(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
     speed = Speed(work.expert_bytes / (args.memory_gbyte * 1e9), flops / (args.tflops * 1e12))
     overheads = gpu_overheads(args.launch_us / 1e6, exchange_sms(args.sms) / args.sms)
     result = simulate(work, ranks, args.ranks_per_node, link, speed, overheads)
+    attention_ms = args.attention_ms or 8 * args.tokens * args.d_model**2 / (args.tflops * 1e9)
+    step = simulate_step(result, Step(args.layers, args.micro_batches, attention_ms / 1e3, work.training))
     return {
         "ranks": ranks,
         "smartmoe_ms": 1e3 * result.smartmoe,
@@ -86,6 +96,7 @@ def predict(args: argparse.Namespace, ranks: int) -> dict[str, Any]:
         "one_copy_per_node": result.choice.hierarchical,
         "shadows": int(result.choice.kept.sum()),
         "busiest_over_mean": result.choice.imbalance,
+        **{f"step_{name}_ms": 1e3 * seconds for name, seconds in step._asdict().items()},
     }
 
 
@@ -97,12 +108,15 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError(f"the simulator takes 2 to {MOST_RANKS} ranks and up to {MOST_EXPERTS} experts")
     if args.tokens * args.top_k * max(args.ranks) > MOST_SLOTS or not math.isfinite(args.skew):
         raise ValueError(f"tokens times top-k times ranks must be at most {MOST_SLOTS}, and the skew finite")
+    if args.layers * args.micro_batches > MOST_CALLS:
+        raise ValueError(f"layers times micro-batches must be at most {MOST_CALLS}")
     rows = [predict(args, ranks) for ranks in args.ranks]
     if args.json:
         print(json.dumps({"predictions": rows}, indent=2))
         return 0
     step = "forward" if args.inference else "forward and backward"
-    table = Table(title="Predictions, not measurements", caption=f"One layer's {step}", show_header=False)
+    caption = f"One layer's {step}; a step has {args.layers} layers and {args.micro_batches} micro-batches"
+    table = Table(title="Predictions, not measurements", caption=caption, show_header=False)
     for name, label in LABELS.items():
         table.add_row(label, *(as_text(row[name]) for row in rows))
     Console().print(table)
