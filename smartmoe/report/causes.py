@@ -20,7 +20,7 @@ WORTH_NAMING = 0.1  # of the exposed time
 NEVER_HIDDEN = 0.95  # exposed at least this much, a transfer takes turns with compute
 IMBALANCED = 1.15  # the slowest device's compute over the mean
 QUEUED = 0.25  # of the time, above which a rank that is ready to run but has no core is short of CPU
-WORTH_DOING, WORTH_INTERLEAVING, WORTH_CUTTING = 0.03, 0.05, 0.1  # of a step
+WORTH_DOING, WORTH_INTERLEAVING = 0.03, 0.05  # of a step
 MOST_ADVICE = 3
 
 
@@ -54,8 +54,8 @@ def advice(run: Run, found: list[Cause]) -> list[Cause]:
     if step is None:
         return found
     crowded = short_of_cpu(run)
-    # Cutting a batch in two doubles the layers' fixed costs, which fall on the CPU.
-    least = WORTH_INTERLEAVING if step.micro_batches > 1 else 1 if crowded else WORTH_CUTTING
+    # Taking turns costs CPU time, and cutting a batch in two doubles the layers' fixed costs.
+    least = WORTH_INTERLEAVING * (2 if crowded else 1) * (2 if step.micro_batches == 1 else 1)
     worth = [plain_loop(step)] if step.interleave_saves >= least * step.time else []
     schedule_gains = 0 if crowded or (worth and not _overlap_is_off(run)) else step.hiding_saves
     for cause in found:

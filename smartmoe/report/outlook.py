@@ -47,9 +47,10 @@ def outlook(lines: Sequence[Timeline], spare: float) -> Outlook | None:
     tables = [_times(line, steps[-len(last) :]) for line, steps in found]
     micro_batches = median_low(len(step.micro_batches) for step in last)
     interleaved = any(step.is_interleaved for step in last)
-    time, compute, exposed, saves, in_layers = map(median, zip(*(_of_step(each, spare) for each in zip(*tables))))
+    time, compute, exposed, saves, in_layers = map(median, zip(*map(_of_step, zip(*tables))))
     # The first forward and the last backward have nothing beside them. A lone micro-batch would be cut in two.
     interleave_saves = 0 if interleaved else in_layers * (1 - 1 / max(2, micro_batches))
+    saves, interleave_saves = min(saves, spare * time), min(interleave_saves, spare * time)
     return Outlook(count, micro_batches, interleaved, time, compute, exposed, saves, interleave_saves)
 
 
@@ -70,7 +71,7 @@ def _times(line: Timeline, steps: list[Step]) -> list[_Times]:
     ]
 
 
-def _of_step(devices: Sequence[_Times], spare: float) -> tuple[float, ...]:
+def _of_step(devices: Sequence[_Times]) -> tuple[float, ...]:
     """A device that waits longer than another in the same pass is waiting for that one, which no overlap hides."""
     time, compute, exposed = map(mean, zip(*((each.time, each.compute, each.exposed) for each in devices)))
     if len({len(each.by_pass) for each in devices}) == 1:
@@ -78,5 +79,5 @@ def _of_step(devices: Sequence[_Times], spare: float) -> tuple[float, ...]:
     else:
         in_layers = min(sum(each.by_pass) for each in devices)
     outside, wire = min(each.outside for each in devices), min(each.wire for each in devices)
-    in_layers = max(0, min(in_layers, time - outside - wire, spare * time))  # the link cannot be busier than always
-    return time, compute, exposed, min(in_layers + outside, spare * time), in_layers
+    in_layers = max(0, min(in_layers, time - outside - wire))  # the link cannot be busier than always
+    return time, compute, exposed, in_layers + outside, in_layers

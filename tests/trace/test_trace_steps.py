@@ -122,7 +122,7 @@ def test_layers_have_names_and_loads_and_recomputation_is_apart(tmp_path, write)
         ({"wire": 100, "work": 2}, (0.5, 0), 0, ["short of CPU"]),
         ({"wire": 100, "work": 2}, (0.5, 0.05), 24, ["short of CPU"]),
         ({"wire": 100, "work": 2}, (0.5, 0.9), 24, ["slow link", "short of CPU"]),
-        ({}, (0.1, 0.01), 4.8, ["short of CPU"]),
+        ({}, (0.1, 0.01), 6.4, ["short of CPU"]),
         ({"first": "combine"}, None, 0, []),
     ],
 )
