@@ -86,7 +86,7 @@ def _text(text: str, style: str = "") -> Text:
 
 
 def _table(columns: dict[str, str], rows: list[Row], console: Console) -> Table:
-    """Too narrow a console wraps whole lines, and never cuts a name or a number in two."""
+    """It keeps its full width on a narrow console, which would otherwise fold every name and number."""
     columns = {key: heading for key, heading in columns.items() if any(row.get(key) is not None for row in rows)}
     table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for key, heading in columns.items():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from smartmoe.report.events import NONE, NoCommunication, Trace, groups, no_events
+from smartmoe.report.events import NONE, NoCommunication, Trace, TraceError, groups, no_events
 from smartmoe.report.intervals import Intervals, Nesting
 from smartmoe.trace import labels
 from smartmoe.trace.labels import IN_FLIGHT, MICRO_BATCH, PASSES, PAUSED, RECOMPUTE, Label
@@ -132,14 +132,12 @@ class Timeline:
 def timelines(trace: Trace, file: Path, comm_kernels: re.Pattern[str]) -> list[Timeline]:
     """A timeline for each device that communicates. Devices are never pooled: one would seem to hide another's."""
     if trace.labelled(trace.ranges, lambda label: label.name == labels.THREADS_MISSED).any():
-        trace.notes.append(labels.ALL_THREADS_ADVICE)
+        raise TraceError(f"{file}: the micro-batches are missing. {labels.ALL_THREADS_ADVICE}")
     found = list(_on_gpus(trace, file, comm_kernels) if len(trace.kernels) else _on_cpus(trace, file))
     if found:
         return found
     if len(trace.kernels):
         why = f"none of its {len(trace.kernels):,} kernels is NCCL's; name others with --comm-kernels"
-    elif labels.ALL_THREADS_ADVICE in trace.notes:
-        why = "the micro-batches are missing"
     elif len(trace.ranges):
         why = "smartmoe's layers ran on one rank, or on GPUs whose kernels were not traced"
     else:

@@ -18,7 +18,7 @@ OPTIMIZER_STEP, NO_GRADIENTS, CPU, THREADS_MISSED = "optimizer step", "no gradie
 OVERLAP_OFF = "overlap off"
 
 ALL_THREADS_ADVICE = (
-    "The profiler recorded only the thread that started it, and smartmoe.interleave runs micro-batches in other "
+    "The profiler records only the thread that started it, and smartmoe.interleave runs micro-batches in other "
     "threads. Use smartmoe.record, or pass torch.profiler.profile the argument "
     "experimental_config=torch.profiler._ExperimentalConfig(profile_all_threads=True)."
 )

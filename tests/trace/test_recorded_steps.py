@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 
 import smartmoe
 from smartmoe.launch import launched
+from smartmoe.report.events import TraceError
 from smartmoe.trace import cores, ranges
 
 ODD_NAME = 'a "b"\\ [red] 100%41 é\n'
@@ -93,7 +94,8 @@ def test_interleaved_micro_batches_are_recorded_or_the_user_is_told_how(tmp_path
         assert [(row["steps"], row["micro_batches"], row["interleaved"]) for row in summary["steps"]] == [(2, 3, True)]
         assert [(row["module"], row["pass"], row["calls"]) for row in summary["layers"]] == passes(6)
         assert summary["notes"] == []
-    assert "profile_all_threads=True" in report(tmp_path / "one")["notes"][0]["note"]
+    with pytest.raises(TraceError, match="profile_all_threads=True"):
+        report(tmp_path / "one")
 
 
 def test_with_no_profiler_a_layer_looks_up_nothing(monkeypatch):
