@@ -1,10 +1,12 @@
-"""A process group that a module can hold and still be copied or pickled, and what torch does not tell about one."""
+"""Small helpers for process groups: a reference to one that can be copied, and what torch does not tell about one."""
 
 from datetime import timedelta
 from importlib import import_module
 from typing import Any
 
 import torch.distributed as dist
+
+FOREVER = timedelta(days=3650)  # torch cannot wait without a timeout, and one that expires closes gloo's connections
 
 # Optimizers and gates import this module of torch's sooner or later. Its default arguments would then hold the default
 # group for good, so that `destroy_process_group` could not end the group's threads or free its communicators.

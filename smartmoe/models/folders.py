@@ -67,10 +67,15 @@ def open_checkpoint(name: str | os.PathLike[str], variant: str | None = None) ->
     return checkpoint
 
 
+def infix_of(variant: str | None) -> str:
+    """What a variant adds to a file's name, in front of the extension."""
+    return f".{variant}" if variant else ""
+
+
 def index_name(settings: dict[str, Any], variant: str | None = None) -> str:
     """A model that is saved with its code has an index of its own name, and for others a copy under the usual one."""
     stem = "smartmoe" if settings.get("upcycled") else "model"
-    return f"{stem}.safetensors.index{f'.{variant}' if variant else ''}.json"
+    return f"{stem}.safetensors.index{infix_of(variant)}.json"
 
 
 def pointer_key(settings: dict[str, Any]) -> str:
@@ -80,7 +85,7 @@ def pointer_key(settings: dict[str, Any]) -> str:
 
 def weights_file(folder: Path, settings: dict[str, Any], variant: str | None) -> Path | None:
     """The file, or the index of the shards, that holds the weights for a config with these `settings`."""
-    infix, names = f".{variant}" if variant else "", [index_name(settings, variant)]
+    infix, names = infix_of(variant), [index_name(settings, variant)]
     if not variant and (named := settings.get(pointer_key(settings))):
         names = [Path(str(named)).name]
     elif settings.get("upcycled"):  # the usual names, if plain transformers has saved it again

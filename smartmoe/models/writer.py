@@ -21,7 +21,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from smartmoe.checkpoint.folder import flush
 from smartmoe.models.counterparts import Counterpart, as_counterpart
 from smartmoe.models.files import read_json
-from smartmoe.models.folders import CONFIG, FORMAT_VERSION, index_name, pointer_key, shards_of, weights_file
+from smartmoe.models.folders import CONFIG, FORMAT_VERSION, index_name, infix_of, pointer_key, shards_of, weights_file
 from smartmoe.models.modeling_upcycled import REFUSAL
 from smartmoe.models.remote_code import add_remote_code
 from smartmoe.models.upcycle import UpcycledMLP
@@ -99,13 +99,13 @@ class Writer:
             self._put(json.dumps(settings | {pointer_key(settings): pending}, indent=2), folder / CONFIG)
         for path in sorted(self.staging.iterdir(), key=lambda path: path.name == CONFIG):
             if path.name == CONFIG:  # a lone file of weights would be read in place of the index
-                (folder / f"model{_infix(self.variant)}.safetensors").unlink(missing_ok=True)
+                (folder / f"model{infix_of(self.variant)}.safetensors").unlink(missing_ok=True)
             path.replace(folder / path.name)
         flush(folder)
 
     def _write_index(self, index: Path, folder: Path) -> None:
         """Also names the shards, so that none takes the place of one of the old model's."""
-        stem, total = index.name.split(".")[0] + _infix(self.variant), len(self.shards)
+        stem, total = index.name.split(".")[0] + infix_of(self.variant), len(self.shards)
         for attempt in count():
             tag = f"-{attempt}" if attempt else ""
             names = [f"{stem}{tag}-{number:05}-of-{total:05}.safetensors" for number in range(1, total + 1)]
@@ -151,7 +151,7 @@ def _remove_leftovers(folder: Path, variant: str | None) -> None:
     """Remove the files of unfinished and of replaced saves: those that opening the folder does not read."""
     for staging in folder.glob(f"{STAGING}*"):
         shutil.rmtree(staging, ignore_errors=True)
-    infix = re.escape(_infix(variant))
+    infix = re.escape(infix_of(variant))
     weights = rf"(model|smartmoe){infix}((-\d+)?-\d{{5}}-of-\d{{5}})?\.safetensors"
     indices = rf"(model|smartmoe|{STAGING[1:]}\w+)\.safetensors\.index{infix}\.json"
     with suppress(OSError, ValueError):  # of a damaged folder it is unknown what is needed
@@ -165,10 +165,6 @@ def _remove_leftovers(folder: Path, variant: str | None) -> None:
         for other in set(folder.iterdir()) - needed:
             if re.fullmatch(f"{weights}|{indices}", other.name):
                 other.unlink()
-
-
-def _infix(variant: str | None) -> str:
-    return f".{variant}" if variant else ""
 
 
 def untied(model: PreTrainedModel, state: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from smartmoe.dispatch.custom_ops import TRAINED_COMPILED, has_shards
+from smartmoe.dispatch.custom_ops import TRAINED_COMPILED
 from smartmoe.groups import backend_of
 from smartmoe.parallel.experts import fingerprint, layers_with_experts, model_of, spread_layers, with_other_experts
 from smartmoe.parallel.groups import DATA_PARALLEL, alone, gathered, ranks_of, replicas, slice_group_of
@@ -23,7 +23,7 @@ from smartmoe.parallel.state.model import under_fsdp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
 from smartmoe.parallel.waiting import roll_call
 from smartmoe.routed import RoutedExperts, Run
-from smartmoe.sharded import is_fsdp_unit, is_sharded
+from smartmoe.sharded import has_shards, is_fsdp_unit, is_sharded
 
 _CHECKED: weakref.WeakKeyDictionary[nn.Module, tuple] = weakref.WeakKeyDictionary()  # how experts looked as they passed
 _GUESSED: weakref.WeakKeyDictionary[RoutedExperts, list[int]] = weakref.WeakKeyDictionary()  # replicas, without a mesh

@@ -15,12 +15,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smartmoe.groups import timeout_of
+from smartmoe.groups import FOREVER, timeout_of
 from smartmoe.transport.interface import Transfer, Transport, TransportError
 
 FIRST_TAG, TAGS = 0x5E000000, 1 << 24  # far from the tags of the program's own messages
 CHANNELS, CHANNEL_TAGS = 1 << 17, 1 << 11  # for isolated transfers; a pass of 256 chunks and two hops has 1,025
-FOREVER = timedelta(days=3650)
 
 Job = tuple[list[Callable[[], None]], SimpleQueue[Exception | None]]  # what to post, and where to report
 

@@ -5,7 +5,6 @@ import time
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from functools import partial
 from itertools import count
 from typing import Any
@@ -14,6 +13,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from smartmoe.groups import is_alive
 from smartmoe.parallel.state.server import BLOCKED_SECONDS, MainThread, Server, connect, is_communicating
 from smartmoe.parallel.state.witness import Witness, have_parted
 from smartmoe.parallel.waiting import wait_until
@@ -92,7 +92,7 @@ class Readers:
     def of(cls, group: dist.ProcessGroup) -> "Readers | None":
         """The first call for a group is collective. None if the ranks cannot connect."""
         for known in list(cls._of_group):
-            if not _exists(known()) and (readers := cls._of_group.pop(known)):
+            if not is_alive(known()) and (readers := cls._of_group.pop(known)):
                 readers.server.leave()
         if weakref.ref(group) not in cls._of_group:
             cls._of_group[weakref.ref(group)] = cls(group, gloo) if (gloo := connect(group)) else None
@@ -227,12 +227,6 @@ class Readers:
         """Also in the pause between two tensors."""
         pause = time.monotonic() - self._last_read
         return pause < 0 or (pause < PAUSE_SECONDS and not is_communicating())
-
-
-def _exists(group: dist.ProcessGroup | None) -> bool:
-    with suppress(ValueError):
-        return group is not None and dist.get_backend(group) is not None
-    return False
 
 
 def _has_parted(share: Share, message: dict[str, Any]) -> bool:

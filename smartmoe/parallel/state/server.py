@@ -11,7 +11,6 @@ import warnings
 from collections.abc import Callable, Iterable
 from concurrent import futures
 from contextlib import suppress
-from datetime import timedelta
 from functools import partial
 from multiprocessing.util import Finalize
 from queue import SimpleQueue
@@ -20,13 +19,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from smartmoe.groups import timeout_of
+from smartmoe.groups import FOREVER, timeout_of
 from smartmoe.parallel import waiting
 from smartmoe.transport.hosts import CONNECT_TIMEOUT
 
 MESSAGE, LENGTH, REPLY = range(3)  # gloo tags
 MESSAGE_BYTES = 2048
-FOREVER = timedelta(days=3650)  # a wait that times out would close all of gloo's connections
 BLOCKED_SECONDS = 3  # after which a rank is taken to be waiting for the one that asks
 COMMUNICATING = (
     "torch.distributed.distributed_c10d",
