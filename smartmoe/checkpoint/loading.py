@@ -26,8 +26,8 @@ from smartmoe.checkpoint.layout import (
 from smartmoe.checkpoint.storage import Reader
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel.groups import gathered
+from smartmoe.parallel.polling import roll_call
 from smartmoe.parallel.rows import is_quantised
-from smartmoe.parallel.waiting import roll_call
 from smartmoe.sharded import local, sharded_like
 from smartmoe.transport.together import together
 

@@ -17,8 +17,8 @@ from smartmoe.checkpoint import folder, storage
 from smartmoe.checkpoint.layout import VARIANTS, Layout, Optimizers, Place, listed, local_state, variant_key
 from smartmoe.groups import is_first_rank, rank_and_size
 from smartmoe.parallel.groups import gathered
+from smartmoe.parallel.polling import roll_call
 from smartmoe.parallel.rows import dequantised
-from smartmoe.parallel.waiting import roll_call
 from smartmoe.transport.together import together
 
 Entries = list[tuple[Place, Tensor | bytes]]

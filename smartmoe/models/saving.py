@@ -27,10 +27,10 @@ from smartmoe.models.upcycle import Recipe
 from smartmoe.models.writer import plain_save, untied, writing
 from smartmoe.parallel.experts import spread_layers
 from smartmoe.parallel.groups import gathered, ranks_of
+from smartmoe.parallel.polling import roll_call, wait_until
 from smartmoe.parallel.state.mark import LAYER_KEY
 from smartmoe.parallel.state.share import Contract, contract, serve, share_of
 from smartmoe.parallel.state.whole import fetched
-from smartmoe.parallel.waiting import roll_call, wait_until
 from smartmoe.planner.placement import Placement
 from smartmoe.routed import RoutedExperts, routed_layers
 from smartmoe.sharded import is_sharded

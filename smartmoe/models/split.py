@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from smartmoe.models.files import Stored
 from smartmoe.models.mlps import DenseMLP
 from smartmoe.models.stacks import ModelExperts, fill_experts, join
-from smartmoe.parallel.waiting import roll_call
+from smartmoe.parallel.polling import roll_call
 from smartmoe.sharded import has_shards
 
 

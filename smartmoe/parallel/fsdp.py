@@ -18,10 +18,10 @@ from smartmoe.groups import backend_of
 from smartmoe.parallel.experts import fingerprint, layers_with_experts, model_of, spread_layers, with_other_experts
 from smartmoe.parallel.groups import DATA_PARALLEL, alone, gathered, ranks_of, replicas, slice_group_of
 from smartmoe.parallel.pipeline import job_has_pipeline
+from smartmoe.parallel.polling import roll_call
 from smartmoe.parallel.sharing import settle_shared_weights
 from smartmoe.parallel.state.model import under_fsdp
 from smartmoe.parallel.tensor_parallel import leave_to_wrapper
-from smartmoe.parallel.waiting import roll_call
 from smartmoe.routed import RoutedExperts, Run
 from smartmoe.sharded import has_shards, is_fsdp_unit, is_sharded
 

@@ -55,6 +55,10 @@ def waiting_for_ranks(where: str | None, when_slow: Callable[[], None] | None = 
         _waits.discard(wait)
 
 
+def speak_up(news: str) -> None:
+    print(f"smartmoe: {news} Still waiting.", file=sys.stderr, flush=True)
+
+
 def _watch() -> None:
     while True:
         time.sleep(LOOK_SECONDS)
@@ -70,9 +74,9 @@ def _look() -> None:
             place, wait.where = wait.where + _caller(wait.thread), None
             if place not in _spoken:
                 _spoken.add(place)
-                advice = "All ranks must get there, so look for a call that only some of them make. Still waiting."
+                advice = "All ranks must get there, so look for a call that only some of them make."
                 news = f"rank {rank_and_size()[0]} has waited {seconds:.0f} s for other ranks in {place}"
-                print(f"smartmoe: {news}. {advice}", file=sys.stderr, flush=True)
+                speak_up(f"{news}. {advice}")
 
 
 def _caller(thread: int) -> str:

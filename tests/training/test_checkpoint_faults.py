@@ -24,7 +24,7 @@ from small_model import Model, assert_same_weights, expert_group, train
 
 import smartmoe
 from smartmoe.checkpoint.folder import committed, new_save_name
-from smartmoe.parallel import waiting
+from smartmoe.parallel import polling
 
 
 def damaged_files(folder):
@@ -135,7 +135,7 @@ def test_a_write_that_finds_no_room_says_so_on_every_rank(tmp_path):
 def first_rank_alone(folder):
     model = Model(expert_group())
     if dist.get_rank() == 0:
-        impatient = patch.multiple(waiting, SPEAK_UP_SECONDS=0, timeout_of=lambda _: timedelta(seconds=0.1))
+        impatient = patch.multiple(polling, SPEAK_UP_SECONDS=0, timeout_of=lambda _: timedelta(seconds=0.1))
         for call in smartmoe.save_checkpoint, smartmoe.load_checkpoint:
             news = f"only 1 of 2 ranks have called {call.__name__}"
             with impatient, redirect_stderr(io.StringIO()) as said, pytest.raises(TimeoutError, match=news):

@@ -39,10 +39,10 @@ from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
 import smartmoe
+from smartmoe.parallel.polling import wait_until
 from smartmoe.parallel.state import mark, readers
 from smartmoe.parallel.state.server import Server
 from smartmoe.parallel.state.share import share_of
-from smartmoe.parallel.waiting import wait_until
 
 KINDS = "stacked", "modules", "fused"
 STACK = "blocks.0.moe.experts.htoh4.weight"

@@ -13,9 +13,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 from smartmoe.parallel import rows
 from smartmoe.parallel.experts import spread_parameters
 from smartmoe.parallel.groups import gathered
+from smartmoe.parallel.polling import roll_call
 from smartmoe.parallel.state.share import LayerShare, share_of
 from smartmoe.parallel.state.whole import own_rows
-from smartmoe.parallel.waiting import roll_call
 from smartmoe.sharded import is_sharded, local, sharded_like
 
 _COPIES = WeakIdKeyDictionary()  # for each DTensor that had to be a copy: its layer's share, and the original

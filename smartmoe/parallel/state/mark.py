@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
-from smartmoe.parallel.waiting import wait_until
+from smartmoe.parallel.polling import wait_until
 
 LAYER_KEY = "rank"  # torch.distributed.checkpoint wants each key to be an attribute of its module
 OPTIMIZER_KEY = "expert_rank"

@@ -14,9 +14,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.groups import is_alive
+from smartmoe.parallel.polling import wait_until
 from smartmoe.parallel.state.server import BLOCKED_SECONDS, MainThread, Server, connect, is_communicating
 from smartmoe.parallel.state.witness import Witness, have_parted
-from smartmoe.parallel.waiting import wait_until
 from smartmoe.planner.placement import Placement
 
 SETTLE_SECONDS = 2  # at most, for the program to come to rest before its values are read

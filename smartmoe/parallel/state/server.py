@@ -20,8 +20,9 @@ import torch
 import torch.distributed as dist
 
 from smartmoe.groups import FOREVER, timeout_of
-from smartmoe.parallel import waiting
+from smartmoe.parallel import polling
 from smartmoe.transport.hosts import CONNECT_TIMEOUT
+from smartmoe.transport.waiting import speak_up
 
 MESSAGE, LENGTH, REPLY = range(3)  # gloo tags
 MESSAGE_BYTES = 2048
@@ -32,13 +33,13 @@ COMMUNICATING = (
     "torch.nn.parallel.distributed",
     "torch.autograd.graph",
     "smartmoe.transport",
-    waiting.__name__,
+    polling.__name__,
 )
 
 
 def connect(group: dist.ProcessGroup) -> Any:
     """All ranks call it. All get None if any cannot connect, as happens on hosts that were set up only for NCCL."""
-    number = waiting.roll_call("DDP or from_pretrained", "All ranks have to build the model.", group)
+    number = polling.roll_call("DDP or from_pretrained", "All ranks have to build the model.", group)
     store = dist.PrefixStore(f"smartmoe/state/{number}", group.get_group_store())  # it may outlast a restart
     try:
         gloo, problem = dist.ProcessGroupGloo(store, group.rank(), group.size(), CONNECT_TIMEOUT), ""
@@ -88,9 +89,9 @@ class Server:
                 answers.set_exception(error)
 
         self._tasks.put(exchange)
-        if futures.wait([answers], waiting.SPEAK_UP_SECONDS).not_done:
+        if futures.wait([answers], polling.SPEAK_UP_SECONDS).not_done:
             ranks = [self.ranks[peer] for peer in peers]
-            waiting.speak_up(f"rank {self.ranks[self.rank]} is reading the experts of ranks {ranks}.")
+            speak_up(f"rank {self.ranks[self.rank]} is reading the experts of ranks {ranks}.")
         return answers.result(2 * self.timeout)
 
     def tell(self, message: dict[str, Any]) -> None:
@@ -160,7 +161,7 @@ class Server:
                 else:
                     self.handle(peer, message)
             main = MainThread()
-            waiting.wait_until(lambda: message["goodbye"] or self.leaving or main.blocked() > BLOCKED_SECONDS, 1e9)
+            polling.wait_until(lambda: message["goodbye"] or self.leaving or main.blocked() > BLOCKED_SECONDS, 1e9)
             self._tasks.put(partial(self._send, peer, {"goodbye": True}))
 
     def _answer(self, peer: int, message: dict[str, Any]) -> None:

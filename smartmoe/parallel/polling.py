@@ -1,18 +1,17 @@
-"""Waits for other ranks that say what they are waiting for, where a collective would be silent until its timeout."""
+"""Waits for other ranks by polling. Unlike a collective, such a wait can give up and leave the ranks in step.
 
-import sys
+It can also say how many ranks are missing. `transport/waiting.py` watches the collectives, which cannot.
+"""
+
 import time
 from collections.abc import Callable
 
 import torch.distributed as dist
 
 from smartmoe.groups import timeout_of
+from smartmoe.transport.waiting import speak_up
 
 SPEAK_UP_SECONDS = 5
-
-
-def speak_up(news: str) -> None:
-    print(f"smartmoe: {news} Still waiting.", file=sys.stderr, flush=True)
 
 
 def wait_until(ready: Callable[[], object], seconds: float, news: Callable[[], str] | None = None) -> bool:
