@@ -40,7 +40,7 @@ def edited_whole(tensor: Any) -> Iterator[Tensor]:
     if not is_sharded(tensor):
         yield tensor
         return
-    from torch.distributed.tensor import distribute_tensor
+    from torch.distributed.tensor import distribute_tensor  # slow to import
 
     whole = tensor.full_tensor()
     yield whole

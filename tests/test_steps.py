@@ -101,11 +101,11 @@ def threads_in_different_layers():
     """While one thread of each rank is inside a layer, a second one has to wait for its turn."""
     case = Case((9, 4, 7))
     layers = [case.check_inference(), case.check_inference()]
-    turn = pretend().turn
-    with turn:
-        waiter = threading.Thread(target=lambda: turn.__enter__() or turn.__exit__())
+    lock = pretend().lock
+    with lock:
+        waiter = threading.Thread(target=lambda: lock.__enter__() or lock.__exit__())
         waiter.start()
-        while not turn.contended:
+        while not lock.contended:
             time.sleep(0.01)
     waiter.join()
     with pytest.raises(ValueError, match="Several threads call these layers"):

@@ -27,7 +27,7 @@ DTYPES = torch.float32, torch.bfloat16, torch.float16, torch.float64
 
 
 class Payload(IntEnum):
-    NOTHING = 0  # also the mark of an idle rank or a gate
+    NOTHING = 0  # also what an idle rank and a gate send
     COUNTS = 1
     ROWS = 2
 
@@ -54,7 +54,9 @@ class Notes(NamedTuple):
     row_wise: int
     mixes_rows: int
     expert_bytes: int
-    anatomy: int  # equal and not 0 on all ranks if experts can be shadowed. With the same tokens, a request's mark
+    # A checksum that the ranks compare, or 0 for none. With counts it is of the experts' anatomy, and shadowing needs
+    # it equal on all ranks. With the same tokens it is of the request, and a difference is an error.
+    fingerprint: int
 
 
 class Meanwhile:
@@ -169,11 +171,11 @@ class Call:
             *((name, getattr(self.settings, name)) for name in self.settings.__slots__),
         )
 
-    def notes(self, payload: Payload, expert_bytes: int = 0, anatomy: int = 0) -> Notes:
+    def notes(self, payload: Payload, expert_bytes: int = 0, fingerprint: int = 0) -> Notes:
         output = self.output[0] * len(DTYPES) + DTYPES.index(self.output[1]) if self.output else 0
         autocast = torch.is_autocast_enabled(self.x.device.type)
         shape = *self.x.shape, self.keys.shape[1], DTYPES.index(self.x.dtype)
-        experts = output, self.experts.row_wise, self.experts.mixes_rows, expert_bytes, anatomy
+        experts = output, self.experts.row_wise, self.experts.mixes_rows, expert_bytes, fingerprint
         return Notes(payload, self.layer[0], *shape, autocast, self.gradients, *experts)  # type: ignore
 
     def hear(self, handshake: Handshake) -> dict[int, Notes]:

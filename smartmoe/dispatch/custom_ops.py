@@ -30,9 +30,7 @@ from smartmoe.sharded import has_shards
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 MODULES: "weakref.WeakValueDictionary[int, OpaqueModule]" = weakref.WeakValueDictionary()
-TRAINED_COMPILED: "weakref.WeakSet[nn.Module]" = (
-    weakref.WeakSet()
-)  # modules that have been in a compiled backward graph
+TRAINED_COMPILED: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()  # those that have been in a compiled backward graph
 MODULE_NUMBERS, CALL_SITES = itertools.count(), itertools.count()
 
 with torch.inference_mode(False):

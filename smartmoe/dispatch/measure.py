@@ -38,7 +38,7 @@ def agreed_costs(call: Call, ep_group: ExpertGroup, notes: dict[int, Notes]) -> 
                 overheads = measure_overheads(ep_group, experts, call.x)
         row_bytes = sum(each.bytes for each in call.formats(backward=False)) / 2
         ep_group.costs[kind] = Costs(link, speed, row_bytes, None, experts.defers_weight_grad, overheads)
-    anatomies = {each.anatomy for each in notes.values()}
+    anatomies = {each.fingerprint for each in notes.values()}
     can_shadow = len(notes) == ep_group.size and len(anatomies) == 1 and 0 not in anatomies
     return replace(ep_group.costs[kind], expert_bytes=size if can_shadow else None)
 

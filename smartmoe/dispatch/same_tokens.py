@@ -38,7 +38,7 @@ class SumOfGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         forward = ctx.its_forward
-        with forward.ep_group.turn:
+        with forward.ep_group.lock:
             with forward.ep_group.backward_of(forward.name, forward.number):  # an all-reduce cannot be isolated
                 sums = [grad.clone(memory_format=torch.contiguous_format) for grad in grads]
             for work in [
@@ -62,7 +62,7 @@ class SumOfOutputs(torch.autograd.Function):
         handshake = ep_group.handshake(call.name, subject, notes, payload, state, bool(bound))
         require_same_routing(call, handshake, routing)
         heard = [Notes(*each) for each in handshake.notes]
-        if len({each.anatomy for each in heard} - {0}) > 1:
+        if len({each.fingerprint for each in heard} - {0}) > 1:
             raise told_to_all(
                 ValueError(f"{call.name} has same_tokens=True, but the ranks' threads brought different ones")
             )
@@ -90,8 +90,8 @@ def require_same_routing(call: Call, handshake: Handshake, routing: Tensor) -> N
         raise told_to_all(ValueError(problem))
 
 
-def mark_of_request(x: Tensor) -> int:
-    """A checksum of the tokens if a side thread of the program's calls, and else 0.
+def request_checksum(x: Tensor) -> int:
+    """A checksum of the tokens if the caller is not the program's main thread, and otherwise 0.
 
     Each rank serves its threads in an order of its own, and two requests may well be routed alike.
     """
@@ -109,5 +109,5 @@ def run_on_same_tokens(call: Call, ep_group: ExpertGroup, run_locally: Callable[
         partial = run_locally(replace(call, x=x, scores=scores))
     except (ValueError, RuntimeError) as error:
         ep_group.refuse(error)
-    notes = call.notes(Payload.NOTHING, anatomy=0 if call.bound else mark_of_request(call.x))
+    notes = call.notes(Payload.NOTHING, fingerprint=0 if call.bound else request_checksum(call.x))
     return SumOfOutputs.apply(partial, call, forward, notes, call.bound)

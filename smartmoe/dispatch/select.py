@@ -43,10 +43,10 @@ def run(call: Call) -> Tensor:
     if ep_group is None:
         output = run_locally(call)
     elif call.settings.same_tokens:
-        with ep_group.turn:
+        with ep_group.lock:
             output = run_on_same_tokens(call, ep_group, run_locally)
     else:
-        with ep_group.turn:
+        with ep_group.lock:
             call.interleaved = is_interleaved(call)
             output = run_across_ranks(call, ep_group)
     call.meanwhile.finish()

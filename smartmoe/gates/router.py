@@ -53,10 +53,8 @@ def _runs_eagerly_on_a_gpu(*tensors: Tensor) -> bool:
     """The compiler fuses plain torch by itself. torch has 16-bit products with float32 results from the A100 on."""
     if tensors[0].is_cpu or torch.compiler.is_compiling():
         return False
-    return all(type(each) in (Tensor, nn.Parameter) for each in tensors) and choice.capability(tensors[0].device) >= (
-        8,
-        0,
-    )
+    are_plain = all(type(each) in (Tensor, nn.Parameter) for each in tensors)
+    return are_plain and choice.capability(tensors[0].device) >= (8, 0)
 
 
 def _wide_product(left: Tensor, right: Tensor) -> Tensor:

@@ -147,7 +147,7 @@ class FMoE(PaddingAware):
         for hook in HOOKS.before_gate:
             hook(self)
         slicers = self.slice_group if self.slice_size > 1 else None
-        with slices.turn_in(slicers) if slicers else nullcontext():
+        with slices.lock_of(slicers) if slicers else nullcontext():
             return self._gate_and_route(moe_inp, slicers)
 
     def _gate_and_route(self, moe_inp: Nest, slicers: dist.ProcessGroup | None) -> Nest:
@@ -292,7 +292,7 @@ def _finite_where_masked(mask: Tensor, rows: Tensor) -> Tensor:
 
 
 def _stack_experts(state: dict[str, Tensor], prefix: str, names: Iterable[str]) -> None:
-    """Turn each `{prefix}{i}.{name}` [1, ...] of `state` into one `{prefix}{name}` [n, ...], in place.
+    """GroupLock each `{prefix}{i}.{name}` [1, ...] of `state` into one `{prefix}{name}` [n, ...], in place.
 
     FastMoE has saved its MLP experts in both layouts: stacked, as here, and since 1.0.1 as a list of stacks of one.
     """

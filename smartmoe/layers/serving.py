@@ -20,11 +20,11 @@ def serving(model: nn.Module) -> Iterator[None]:
 
     The ranks wait for each other's calls for any length of time, so the block may hold a whole server.
     """
-    layers, ep_group = spread_layers(model)
+    layers, ep_group = layers_and_group(model)
     if ep_group is None:
         yield
         return
-    with ep_group.turn:
+    with ep_group.lock:
         by_number = {ep_group.identify(layer, layer.serial)[0]: server(model, name) for name, layer in layers.items()}
         outermost = not ep_group.serving  # only that block may release the idle ranks
         ep_group.serving.append(thread := threading.get_ident())
@@ -39,18 +39,18 @@ def serving(model: nn.Module) -> Iterator[None]:
     finally:
         ep_group.serving.remove(thread)
     if outermost:
-        with ep_group.turn:
+        with ep_group.lock:
             while serve_once(ep_group, by_number):
                 pass
 
 
-def in_turn(model: nn.Module) -> AbstractContextManager[object]:
+def model_lock(model: nn.Module) -> AbstractContextManager[object]:
     """Keeps this rank's other threads out of the model's layers, so that a request's calls stay together."""
-    ep_group = spread_layers(model)[1]
-    return ep_group.turn if ep_group else nullcontext()
+    ep_group = layers_and_group(model)[1]
+    return ep_group.lock if ep_group else nullcontext()
 
 
-def spread_layers(model: nn.Module) -> tuple[dict[str, RoutedExperts], ExpertGroup | None]:
+def layers_and_group(model: nn.Module) -> tuple[dict[str, RoutedExperts], ExpertGroup | None]:
     named = {name: layer for name, layer in routed_layers(model) if layer.world_size > 1}
     layers = list(named.values())
     if len({layer.group for layer in layers}) > 1:

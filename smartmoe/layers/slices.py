@@ -12,30 +12,30 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from smartmoe.dispatch.same_tokens import mark_of_request
+from smartmoe.dispatch.same_tokens import request_checksum
 from smartmoe.layers.nested import Nest, describe, leaves
-from smartmoe.transport.connection import Turn
+from smartmoe.transport.connection import GroupLock
 from smartmoe.transport.waiting import waiting_for_ranks
 
-_TURNS: "weakref.WeakKeyDictionary[dist.ProcessGroup, Turn]" = weakref.WeakKeyDictionary()
+_LOCKS: "weakref.WeakKeyDictionary[dist.ProcessGroup, GroupLock]" = weakref.WeakKeyDictionary()
 
 
-def turn_in(group: dist.ProcessGroup) -> Turn:
+def lock_of(group: dist.ProcessGroup) -> GroupLock:
     """One thread at a time goes from `agree` to `join`."""
-    return _TURNS.setdefault(group, Turn())
+    return _LOCKS.setdefault(group, GroupLock())
 
 
 @waiting_for_ranks("an MoE layer with a slice_group")
 def agree(tokens: Nest, group: dist.ProcessGroup, device: torch.device) -> None:
     """Raise on all ranks of the group unless their inputs have one shape and dtype, and belong to one request."""
     form = describe(tokens)
-    mark = next((mark_of_request(part) for part in leaves(tokens) if isinstance(part, Tensor)), 0)
+    request = next((request_checksum(part) for part in leaves(tokens) if isinstance(part, Tensor)), 0)
     words = torch.empty(group.size(), 1, dtype=torch.int64, device=device)
-    dist.all_gather(list(words), words.new_full((1,), mark << 32 | zlib.crc32(form.encode())), group)
-    marks, forms = zip(*(divmod(word, 1 << 32) for (word,) in words.tolist()))  # host sync
+    dist.all_gather(list(words), words.new_full((1,), request << 32 | zlib.crc32(form.encode())), group)
+    requests, forms = zip(*(divmod(word, 1 << 32) for (word,) in words.tolist()))  # host sync
     if len(set(forms)) > 1:
         raise ValueError(f"the ranks of slice_group must pass the same input, but differ; this one has {form}")
-    if len(set(marks) - {0}) > 1:
+    if len(set(requests) - {0}) > 1:
         raise ValueError("the ranks of slice_group must pass the same input, but their threads brought different ones")
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers import GenerationMixin, PreTrainedModel
 
-from smartmoe.layers.serving import in_turn, serving
+from smartmoe.layers.serving import model_lock, serving
 from smartmoe.parallel.groups import gathered
 from smartmoe.routed import routed_layers
 
@@ -21,7 +21,7 @@ def generate(model: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
     if layer.world_size == 1 or layer.settings.token_bound:  # a bound needs every rank in every call
         return plain_generate(model, *args, **kwargs)
     if not layer.settings.same_tokens:
-        with in_turn(model), serving(model):
+        with model_lock(model), serving(model):
             return plain_generate(model, *args, **kwargs)
     tensors = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
     prompts = [hash(tuple(tensor.flatten().tolist())) for tensor in tensors]

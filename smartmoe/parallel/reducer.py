@@ -135,12 +135,12 @@ class Reducer:
         elif not recomputing():
             self._in_backward.discard(current())  # a backward that failed never reached its end
 
-    def finish(self, teams: dict[Averaging, list[Tensor]]) -> None:
-        """Leave the mean in every gradient of `teams`. One that is None on all ranks stays None."""
+    def finish(self, parameters_by_averaging: dict[Averaging, list[Tensor]]) -> None:
+        """Leave the mean in the gradient of each of these parameters. One that is None on all ranks stays None."""
         sent, self._sent = self._sent, []
         sent += [Reduction(bucket.parameters, bucket.averaging) for bucket in self._waiting]
         plan = []
-        for averaging, parameters in teams.items():
+        for averaging, parameters in parameters_by_averaging.items():
             plan += self._settle(parameters[::-1], averaging, [r for r in sent if r.averaging == averaging])
         for reduction in sent:
             reduction.work.wait()  # those that new tags or options made useless

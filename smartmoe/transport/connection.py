@@ -52,8 +52,8 @@ class GroupTransfer(Transfer):
         return self._do(self.transfer.read)
 
 
-class Turn:
-    """The right to use a group, which one thread holds at a time. It and its micro-batches may take it again."""
+class GroupLock:
+    """Lets one thread at a time use a group. That thread and its micro-batches may take the lock again."""
 
     def __init__(self) -> None:
         self._lock, self._depth = threading.Lock(), 0
@@ -82,7 +82,7 @@ class Connection:
     def __init__(self, group: dist.ProcessGroup, device: torch.device) -> None:
         self.rank, self.size, self.device = group.rank(), group.size(), device
         self.transport, self._group = open_transport(group, device), weakref.ref(group)
-        self.turn = Turn()
+        self.lock = GroupLock()
         self.fault: str | None = None
         self._before_waiting: Callable[[], None] | None = None  # is called once, ahead of the next wait
         self._disagreement: int | None = None  # the id of the error that the latest handshake revealed
@@ -114,7 +114,7 @@ class Connection:
 
         A disagreement does not, since all ranks raise it after the same message.
         """
-        with self.turn:
+        with self.lock:
             if self.fault:
                 raise TransportError(f"{where} cannot run: the group has been out of step since {self.fault}")
             try:

@@ -94,7 +94,7 @@ class ExpertGroup(Connection):
         The second tells layers of one shape apart if the ranks call them in different orders from the start.
         """
         if layer not in self._layers:
-            with self.turn:
+            with self.lock:
                 if layer not in self._layers:
                     older = bisect(self._serials, serial)
                     self._layers[layer] = len(self._serials), older
@@ -177,7 +177,7 @@ class ExpertGroup(Connection):
         if any(each.hands_over for each in headers) and not headers[self.rank].hands_over:
             THIS_THREAD.caller.hand_over()  # to catch up with those ranks' order of turns
         self.transport.abandon({each.notes[0] for each in headers if each.state == State.BACKWARD})
-        view = View(state, where, {name: str(value) for name, value in subject}, self.turn.contended)
+        view = View(state, where, {name: str(value) for name, value in subject}, self.lock.contended)
         text = json.dumps(view).encode()
         texts = self.gather(list(text.ljust(self.gather([len(text)]).max())), torch.uint8)
         error = told_to_all(explain([View(*json.loads(each.tobytes())) for each in texts]))
@@ -188,7 +188,7 @@ class ExpertGroup(Connection):
         """Raise `error` here, and its message on the other ranks at their next handshake."""
         if self.fault or getattr(error, "told_to_all", False):
             raise error
-        with self.turn:
+        with self.lock:
             if self.overheard:  # too late to tell them
                 with self.abort_on_error("serving"):
                     raise error

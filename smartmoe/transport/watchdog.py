@@ -72,7 +72,7 @@ class Watchdog:
 
 
 class SilentRanks:
-    """NCCL cannot say whom a transfer waits for. The ranks that wait report to the group's store; the others are it."""
+    """NCCL cannot say whom a transfer waits for. So the ranks that wait report to the store, and it names the rest."""
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
         self.store = dist.PrefixStore(f"smartmoe/{name}", group.get_group_store())
