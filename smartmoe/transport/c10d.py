@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from datetime import timedelta
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
@@ -40,9 +40,14 @@ class PostingThread:
 
     def __init__(self) -> None:
         self.pending: list[Callable[[], None]] = []
-        self.jobs: SimpleQueue[Job | None] = SimpleQueue()  # an executor's futures would cost a decoding step 2%
-        threading.Thread(target=post_all, args=(self.jobs,), name="smartmoe-gloo", daemon=True).start()
-        weakref.finalize(self, self.jobs.put, None).atexit = False
+
+    @cached_property
+    def jobs(self) -> SimpleQueue[Job | None]:
+        """The thread starts with the first message, so a group on NCCL has none."""
+        jobs = SimpleQueue[Job | None]()  # an executor's futures would cost a decoding step 2%
+        threading.Thread(target=post_all, args=(jobs,), name="smartmoe-gloo", daemon=True).start()
+        weakref.finalize(self, jobs.put, None).atexit = False
+        return jobs
 
     def flush(self) -> None:
         if self.pending:
