@@ -2,8 +2,8 @@
 
 Training tools take each rank's parameters for a copy of the other ranks', which is untrue of spread experts, those that
 differ from rank to rank. A public hook corrects that where there is one, and a `Patch` elsewhere. The import adds only
-DDP's hook and those of pipelines; the rest comes with the first spread layer. Calls without such experts pass through.
-What an `Interleaving` lists is changed only while `interleave` runs.
+the hooks for DDP, pipelines and Nsight Systems; the rest comes with the first spread layer. Calls without such experts
+pass through. What an `Interleaving` lists is changed only while `interleave` runs.
 """
 
 import inspect
@@ -43,6 +43,7 @@ from smartmoe.parallel.state import by_name, dtensors, share
 from smartmoe.parallel.state import model as model_state
 from smartmoe.parallel.state import optimizer as optimizer_state
 from smartmoe.routed import HOOKS, RoutedExperts
+from smartmoe.trace import ranges
 
 
 @dataclass(frozen=True, eq=False)
@@ -325,6 +326,8 @@ def attach() -> None:
     nn.modules.module.register_module_module_registration_hook(ddp.on_submodule)
     _adapt_pipelines_if_imported()  # also on a stage that has no MoE layer
     nn.modules.module.register_module_module_registration_hook(_notice_imports)
+    if ranges.under_nsight():  # the report needs the steps, which the PyTorch profiler marks by itself
+        register_optimizer_step_post_hook(ranges.mark_optimizer_step)
 
 
 _AWAITED: dict[tuple[str, str], Callable[[Any], None]] = {}

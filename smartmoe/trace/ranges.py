@@ -11,7 +11,6 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.autograd import profiler
-from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from smartmoe.trace import cores, labels
 from smartmoe.trace.labels import DOMAIN, PASSES, PREFIX, spell
@@ -29,6 +28,10 @@ _NOTHING = nullcontext()
 
 def recording() -> bool:
     return _NSIGHT or profiling()
+
+
+def under_nsight() -> bool:
+    return _NSIGHT
 
 
 def profiling() -> bool:
@@ -74,6 +77,10 @@ def _described_forward(layer: nn.Module, number: int, recomputed: bool, overlaps
             yield
 
 
+def mark_optimizer_step(*_: object) -> None:
+    mark(labels.OPTIMIZER_STEP)
+
+
 def mark_cores() -> None:
     if clocks := cores.read():
         mark(labels.CPU, **clocks)
@@ -107,7 +114,3 @@ def open_range(label: str) -> Callable[[], None]:
         closed.set_result(None)
 
     return close
-
-
-if _NSIGHT:  # the PyTorch profiler marks an optimizer's steps itself
-    register_optimizer_step_post_hook(lambda *_: mark(labels.OPTIMIZER_STEP))
