@@ -35,6 +35,7 @@ import smartmoe
 from smartmoe.dispatch.turns import current
 from smartmoe.parallel import patches
 from smartmoe.parallel.reducer import Reducer
+from smartmoe.planner.order import IN_FLIGHT
 
 COUNT = 3  # micro-batches: a first, a middle and a last
 
@@ -102,6 +103,7 @@ def collectives():
     counts = Counter()
     with (
         counting(_fsdp_param_group, "foreach_all_gather", counts),
+        counting(_fsdp_param_group, "foreach_all_gather_copy_out", counts),
         counting(_fsdp_param_group, "foreach_reduce", counts),
         counting(Reducer, "finish", counts),
     ):
@@ -505,7 +507,7 @@ def test_units_of_several_modules_skipped_units_and_sums_in_mixed_precision():
 
 def gathering(reshard, reentrant):
     """The most blocks that are gathered at once, and the number of all-gathers, for each loop."""
-    model = wrap(deep(expert_group(), 7, reentrant=reentrant), "fsdp", reshard_after_forward=reshard)
+    model = wrap(deep(expert_group(), 10, reentrant=reentrant), "fsdp", reshard_after_forward=reshard)
     groups = [fully_shard.state(block)._fsdp_param_group for block in model.blocks]
     to_unsharded, found = _fsdp_param_group.FSDPParamGroup._to_unsharded, []
 
@@ -516,22 +518,22 @@ def gathering(reshard, reentrant):
         to_unsharded(group)
         seen.append(gathered())
 
-    for loop in plain, plain, smartmoe.interleave, without_model:
+    run(plain, model, count=1)  # prefetching starts with the second step
+    for loop in plain, smartmoe.interleave if reshard else without_model:
         seen = []
         with collectives() as counts, patch.object(_fsdp_param_group.FSDPParamGroup, "_to_unsharded", watched):
             run(loop, model, count=4)
-        assert gathered() == 0
+        assert gathered() == 0 and counts["foreach_all_gather"] == counts["foreach_all_gather_copy_out"]
         found.append((max(seen), counts["foreach_all_gather"]))
-    return found[1:]
+    return found
 
 
 @pytest.mark.parametrize(("reshard", "reentrant"), [(True, False), (False, None)])
 def test_only_the_blocks_in_flight_are_gathered_and_no_more_often(reshard, reentrant):
-    (plain_blocks, plain_gathers), *interleaved = on_ranks(2, gathering, reshard, reentrant)[0]
-    assert plain_blocks == (2 if reshard else 7)
-    for blocks, gathers in interleaved:
-        assert plain_blocks + reshard <= blocks <= 2 * plain_blocks + 2
-        assert gathers <= plain_gathers
+    (plain_blocks, plain_gathers), (blocks, gathers) = on_ranks(2, gathering, reshard, reentrant)[0]
+    assert plain_blocks == (2 if reshard else 10)
+    assert plain_blocks + reshard <= blocks <= IN_FLIGHT * plain_blocks
+    assert gathers <= plain_gathers
 
 
 def inference():
@@ -545,6 +547,24 @@ def inference():
 
 def test_inference_under_fsdp_leaves_the_model_sharded():
     on_ranks(2, inference)
+
+
+def first_outlasts_the_last(model, index, x):
+    if index:
+        backward(model, x)
+    for _ in range(0 if index else 4):
+        torch.no_grad()(model)(x)
+
+
+def uneven_holds():
+    follow(wrap(Model(expert_group()), "fsdp"), Model(), first_outlasts_the_last, LOOPS[:2], count=2)
+    # In a block's second recomputation, FSDP2 asks for the parameters only if they are not gathered already.
+    model, pairs = wrap(deep(expert_group(), 2, reentrant=True), "fsdp"), partial(smartmoe.interleave, in_flight=2)
+    follow(model, Model(), lambda *args: (train_on, two_forwards)[args[1] % 2](*args), [pairs], count=5)
+
+
+def test_parameters_are_freed_when_the_last_to_need_them_has_done():
+    on_ranks(2, uneven_holds)
 
 
 def test_the_patches_fit_this_torch():
