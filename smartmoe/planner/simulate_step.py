@@ -63,7 +63,7 @@ class Timeline:
         overheads, backward = self.costs.overheads, self.costs.speed.backward
         for _ in range(self.step.layers):
             self.now += self.step.attention
-            counted = self.send(0)
+            counted = self.send(0) if overheads.launch else self.now + self.costs.link.latency  # gloo's overtake
             if overheads.launch:  # a GPU's host plans while another micro-batch computes
                 yield
             self.now = max(self.now, counted + overheads.planning)

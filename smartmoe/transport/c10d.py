@@ -16,6 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.groups import FOREVER, timeout_of
+from smartmoe.transport.hosts import open_gloo
 from smartmoe.transport.interface import Transfer, Transport, TransportError
 
 FIRST_TAG, TAGS = 0x5E000000, 1 << 24  # far from the tags of the program's own messages
@@ -144,6 +145,19 @@ class Collective(Transfer):
 @cache
 def reading_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device, priority=-1)
+
+
+class Express:
+    """A gloo connection for the handshakes of micro-batches, which would else queue behind each other's rows."""
+
+    def __init__(self, poster: PostingThread, group: dist.ProcessGroup, name: str) -> None:
+        self.gloo, self.timeout = open_gloo(group, name), timeout_of(group)
+        self.poster, self.serials = poster, count()
+
+    def prepare(self, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0) -> Transfer:
+        transfer = PointToPoint(self.gloo, self.poster, next(self.serials) % TAGS, incoming, receives, sends)
+        transfer.timeout = self.timeout
+        return transfer
 
 
 class C10dTransport(Transport):

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport import open_transport
+from smartmoe.transport.c10d import Express
 from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.handshake import checksum
 from smartmoe.transport.interface import Transfer, TransportError
@@ -84,6 +85,7 @@ class Connection:
         self.transport, self._group = open_transport(group, device), weakref.ref(group)
         self.lock = GroupLock()
         self.fault: str | None = None
+        self.express: Express | None = None
         self._before_waiting: Callable[[], None] | None = None  # is called once, ahead of the next wait
         self._disagreement: int | None = None  # the id of the error that the latest handshake revealed
         with self.abort_on_error("the group's first call"):
@@ -143,8 +145,9 @@ class Connection:
     def prepare(
         self, phase: str, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int = 0, **facts: int
     ) -> Transfer:
+        express = self.express if phase == "counts" and THIS_THREAD.caller.takes_turns else None
         try:
-            transfer = self.transport.prepare(incoming, receives, sends, lane)
+            transfer = (express or self.transport).prepare(incoming, receives, sends, lane)
         except TransportError as error:
             raise TransportError(f"{phase}: {error}") from error
         sent = (sum(sends) - sends[self.rank]) * incoming.shape[1] * incoming.element_size()

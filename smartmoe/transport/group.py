@@ -15,7 +15,7 @@ from bisect import bisect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -23,6 +23,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from smartmoe.trace.unobserved import unobserved
+from smartmoe.transport.c10d import C10dTransport, Express
 from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.connection import Connection
 from smartmoe.transport.handshake import (
@@ -48,6 +49,7 @@ from smartmoe.transport.interface import Transfer
 from smartmoe.transport.waiting import Wait, waiting_for_ranks
 from smartmoe.transport.wire import WORD
 
+Side = TypeVar("Side")
 MAY_MEET_A_GRAPH = State.IDLE, State.BOUNDED
 
 
@@ -82,6 +84,7 @@ class ExpertGroup(Connection):
         self._steps = 0  # handshakes and backwards, but for those that a CUDA graph could have run unseen
         self._forwards = 0  # that have a backward
         self._hosts: Hosts | None = None
+        self._has_interleaved = False
 
         # This rank's own:
         self.serving: list[int] = []  # the thread of each open `serving` block
@@ -119,7 +122,7 @@ class ExpertGroup(Connection):
         While the message travels, `meanwhile` is called, and with `hand_over` the caller's other micro-batches run.
         """
         caller = THIS_THREAD.caller
-        caller.before_step(self)
+        self._before_step()
         hand_over = hand_over and caller.takes_turns
         with self.abort_on_error(where):
             if self.overheard:
@@ -154,6 +157,14 @@ class ExpertGroup(Connection):
                 agreed = next((each.subject for each in headers if each.state == State.CALLING), None)
                 payloads = messages[:, HEADER:], on_host[:, HEADER:]
                 return Handshake(idle, [each.notes for each in headers], *payloads, agreed)
+
+    def _before_step(self) -> None:
+        caller, transport = THIS_THREAD.caller, self.transport
+        caller.before_step(self)
+        if caller.takes_turns and not self._has_interleaved:
+            self._has_interleaved = True
+            if isinstance(transport, C10dTransport) and self.device.type == "cpu":
+                self.express = self._connect(partial(Express, transport.poster), "interleave will be a little slower")
 
     def _begin_step(self, where: str, state: State) -> AbstractContextManager[Wait]:
         """Count a handshake, and return the context in which to wait for it.
@@ -206,22 +217,23 @@ class ExpertGroup(Connection):
     def number_forward(self) -> int:
         """All ranks call this in a forward that has a backward, and later pass the result to `backward_of`."""
         if not self._forwards and not self.transport.can_isolate:
-            with unobserved(), self.abort_on_error("the first forward with gradients"):
-                self._hosts = self._connect_hosts()
+            self._hosts = self._connect(Hosts, "smartmoe cannot check that all ranks run the same backwards")
         self._forwards += 1
         return self._forwards
 
-    def _connect_hosts(self) -> Hosts | None:
-        name = self.gather([secrets.randbits(63)])[0, 0]  # the store may still hold an earlier group's addresses
-        try:
-            hosts, problem = Hosts(self.process_group(), str(name)), "another rank could not connect"
-        except RuntimeError as error:
-            hosts, problem = None, str(error)
-        if self.gather([hosts is not None]).all():
-            return hosts
+    def _connect(self, connect: Callable[[dist.ProcessGroup, str], Side], otherwise: str) -> Side | None:
+        """Open a gloo connection beside the group's, on all ranks or on none."""
+        with unobserved(), self.abort_on_error("the opening of a second connection"):
+            name = self.gather([secrets.randbits(63)])[0, 0]  # the store may still hold an earlier group's addresses
+            try:
+                side, problem = connect(self.process_group(), str(name)), "another rank could not connect"
+            except RuntimeError as error:
+                side, problem = None, str(error)
+            if self.gather([side is not None]).all():
+                return side
         warnings.warn(
-            f"smartmoe cannot check that all ranks run the same backwards, since gloo does not connect them: {problem}."
-            " Set GLOO_SOCKET_IFNAME to the network interface between the nodes.",
+            f"{otherwise}, since gloo does not connect the ranks: {problem}. "
+            "Set GLOO_SOCKET_IFNAME to the network interface between the nodes.",
             stacklevel=1,
         )
         return None
@@ -234,7 +246,7 @@ class ExpertGroup(Connection):
         first wait. They then cost no round trip. Otherwise the hosts agree first, without waiting for their devices.
         `hands_over` says that the block calls `hand_over` once before its first wait.
         """
-        THIS_THREAD.caller.before_step(self)
+        self._before_step()
         where, subject = f"{name}, backward (of the group's forward {number})", (("the backward of", number),)
         with self.abort_on_error(f"{name}, backward"):
             self._settle()

@@ -21,8 +21,14 @@ NO_MATCH = -1
 TAGS = 1 << 31
 
 
+def open_gloo(group: dist.ProcessGroup, name: str) -> Any:
+    """A second connection between the group's ranks, which all call this with the same new `name`."""
+    store = dist.PrefixStore(f"smartmoe/{name}", group.get_group_store())
+    return dist.ProcessGroupGloo(store, group.rank(), group.size(), CONNECT_TIMEOUT)
+
+
 class Hosts:
-    """A gloo connection of our own, since the program's group may have only NCCL. Building one is collective.
+    """It has a gloo connection of its own, since the program's group may have only NCCL. Building one is collective.
 
     In round r a rank tells the one 2^r places on what it has heard so far, so that all know after log2(ranks) rounds.
     A message's tag is the group's step, so one that nobody asks for is never read.
@@ -30,8 +36,7 @@ class Hosts:
 
     def __init__(self, group: dist.ProcessGroup, name: str) -> None:
         rank, size, self.timeout = group.rank(), group.size(), timeout_of(group)
-        store = dist.PrefixStore(f"smartmoe/hosts/{name}", group.get_group_store())
-        self.gloo: Any = dist.ProcessGroupGloo(store, rank, size, CONNECT_TIMEOUT)
+        self.gloo = open_gloo(group, name)
         distances = [1 << power for power in range((size - 1).bit_length())]
         self.rounds = [((rank + distance) % size, (rank - distance) % size) for distance in distances]
         self._unread: tuple[int, list[dist.Work]] = -1, []  # gloo withdraws a message when its handle is dropped

@@ -21,7 +21,7 @@ import torch.distributed as dist
 
 from smartmoe.groups import FOREVER, timeout_of
 from smartmoe.parallel import polling
-from smartmoe.transport.hosts import CONNECT_TIMEOUT
+from smartmoe.transport.hosts import CONNECT_TIMEOUT, open_gloo
 from smartmoe.transport.waiting import speak_up
 
 MESSAGE, LENGTH, REPLY = range(3)  # gloo tags
@@ -42,7 +42,7 @@ def connect(group: dist.ProcessGroup) -> Any:
     number = polling.roll_call("DDP or from_pretrained", "All ranks have to build the model.", group)
     store = dist.PrefixStore(f"smartmoe/state/{number}", group.get_group_store())  # it may outlast a restart
     try:
-        gloo, problem = dist.ProcessGroupGloo(store, group.rank(), group.size(), CONNECT_TIMEOUT), ""
+        gloo, problem = open_gloo(group, f"state/{number}"), ""
     except RuntimeError as error:
         gloo, problem = None, repr(error)
     store.set(f"problem/{group.rank()}", json.dumps(problem))
