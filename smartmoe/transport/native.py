@@ -121,7 +121,8 @@ class NativeTransport(Transport):
 
 
 class NativeTransfer(Transfer):
-    done: Any = None  # the event behind the exchange, from its start until a stream or the host has waited for it
+    done: Any = None  # the event behind the exchange
+    in_flight = False  # from its start until a stream or the host has waited for it
 
     def __init__(
         self, transport: NativeTransport, incoming: Tensor, receives: Sequence[int], sends: Sequence[int], lane: int
@@ -146,6 +147,7 @@ class NativeTransfer(Transfer):
             self.row_bytes,
             self.stream,
         )
+        self.in_flight = True
 
     def _address(self, buffer: Tensor, rows: Sequence[int]) -> int:
         """NCCL gets a bare pointer, so a buffer that does not fit would corrupt memory instead of raising."""
@@ -158,9 +160,9 @@ class NativeTransfer(Transfer):
         return buffer.data_ptr()
 
     def wait(self) -> Tensor:
-        if self.done is not None:
+        if self.in_flight:
             self.transport.watchdog.call(self.transport.manager.wait, self.done, self.stream)
-        self.done = self.outgoing = None
+        self.in_flight, self.outgoing = False, None
         return self.incoming
 
     def read(self) -> Tensor:
@@ -171,9 +173,9 @@ class NativeTransfer(Transfer):
         transport.watchdog.call(
             transport.manager.read, self.lane, self.done, self.incoming.data_ptr(), rows.data_ptr(), rows.nbytes
         )
-        self.done = self.outgoing = None
+        self.in_flight, self.outgoing = False, None
         return rows
 
     def __del__(self) -> None:
-        if self.done is not None:  # dropped in flight: the allocator must not hand the buffers out under NCCL
+        if self.in_flight:  # dropped in flight: the allocator must not hand the buffers out under NCCL
             self.done.precede(self.stream)
