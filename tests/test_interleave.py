@@ -20,6 +20,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import smartmoe
 from smartmoe.dispatch import select, turns
+from smartmoe.dispatch.micro_batch import current
 from smartmoe.transport.interface import TransportError
 
 WIDTH = 8
@@ -280,7 +281,7 @@ def ctrl_c():
         reached.append(index)
         if index == 2 and dist.get_rank() == 0:
             os.kill(os.getpid(), signal.SIGINT)
-            while not turns.current().ring.interrupt:
+            while not current().ring.interrupts:
                 time.sleep(0.001)
 
     signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -13,6 +13,7 @@ What those work from
     measure.py       times the link and the experts, for the planner
     history.py       what the layer remembers of its routing
 Under `interleave`
+    micro_batch.py   a micro-batch, and the state of which each has its own
     turns.py         micro-batches that take turns, and what happens if one fails
     threads.py       the threads in which they run
     node_numbers.py  orders the graphs that they leave to a later backward

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
-from smartmoe.dispatch.turns import Switch
+from smartmoe.dispatch.micro_batch import Switch
 
 with torch.inference_mode(False):
     ANCHOR = torch.empty(0, device="cpu", requires_grad=True)  # gives a function a backward, whatever its other inputs
@@ -148,31 +148,34 @@ class InnerGraph:
         others = _leaves(roots, but=set(self.parameters))
         hooks = {parameter: parameter._backward_hooks for parameter in self.parameters if parameter._backward_hooks}
         # The hooks run when the compiled graph delivers the gradient.
-        with RUNNING.setting("muted_hooks", {**RUNNING.muted_hooks, **hooks}), _with_hooks(dict.fromkeys(hooks)):
-            found = torch.autograd.grad(roots, [*others, *self.parameters], grads, retain, allow_unused=True)
+        with RUNNING.setting("muted_hooks", {**RUNNING.muted_hooks, **hooks}):
+            _swap_hooks(dict.fromkeys(hooks))
+            try:
+                found = torch.autograd.grad(roots, [*others, *self.parameters], grads, retain, allow_unused=True)
+            finally:
+                _swap_hooks(hooks)
         for leaf, grad in zip(others, found):
             if grad is not None:
                 leaf.backward(grad)
         return found[len(others) :]
 
 
-@contextmanager
-def _with_hooks(hooks: Mapping[Tensor, Any]) -> Iterator[None]:
+def _swap_hooks(hooks: Mapping[Tensor, Any]) -> dict[Tensor, Any]:
+    """Returns those that the parameters had."""
     before = {parameter: parameter._backward_hooks for parameter in hooks}
-    try:
-        for parameter, its_hooks in hooks.items():
-            parameter._backward_hooks = its_hooks
-        yield
-    finally:
-        for parameter, its_hooks in before.items():
-            parameter._backward_hooks = its_hooks
+    for parameter, its_hooks in hooks.items():
+        parameter._backward_hooks = its_hooks
+    return before
 
 
 class MutedHooks(Switch):
     """The other micro-batches find the parameters' hooks in place while this one walks an inner graph."""
 
-    def paused(self) -> AbstractContextManager[object]:
-        return _with_hooks(RUNNING.muted_hooks)
+    def pause(self) -> dict[Tensor, Any]:
+        return _swap_hooks(RUNNING.muted_hooks)
+
+    def resume(self, saved: dict[Tensor, Any]) -> None:
+        _swap_hooks(saved)
 
 
 def _leaves(roots: Sequence[Tensor | GradientEdge], but: set[Tensor]) -> list[Tensor]:

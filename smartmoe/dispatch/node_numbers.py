@@ -14,7 +14,7 @@ from torch.autograd import _get_sequence_nr as next_number
 from torch.utils._pytree import tree_leaves
 
 from smartmoe.dispatch.inner_graph import ANCHOR
-from smartmoe.dispatch.turns import Switch, current
+from smartmoe.dispatch.micro_batch import Switch, current
 from smartmoe.trace.unobserved import unobserved
 
 

@@ -19,9 +19,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from smartmoe.dispatch import turns
 from smartmoe.dispatch.call import Call
 from smartmoe.dispatch.dispatcher import Dispatcher, Exchange
+from smartmoe.dispatch.micro_batch import current
 from smartmoe.dispatch.shadows import Shadows
 from smartmoe.experts import ops
 from smartmoe.experts.interface import Grads, RowGrads, Tape, Weights
@@ -155,7 +155,7 @@ def backward(saved: Saved, grad: Tensor, weights: Weights, wanted: Sequence[bool
         compute_own(LEAD, weights)
         call.hand_over()
         exchange.serve(compute_chunk)
-        if micro_batch := turns.current():
+        if micro_batch := current():
             micro_batch.in_forward = False
         # On a fast link the buffers are freed before the weights' gradients are allocated.
         if collected := plan.merged and not call.takes_turns:

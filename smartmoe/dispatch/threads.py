@@ -30,14 +30,12 @@ class ThreadState:
 
     @contextmanager
     def applied(self) -> Iterator[None]:
-        """Backward stays in this thread, too: autograd has one thread for each GPU, which two cannot wait in."""
         if torch.get_num_threads() != self.cpu_threads:
             torch.set_num_threads(self.cpu_threads)
         with ExitStack() as stack:
             if self.inference:
                 stack.enter_context(torch.inference_mode())
             stack.enter_context(torch.set_grad_enabled(self.grad))
-            stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             for kind, dtype in self.autocast:
                 stack.enter_context(torch.autocast(kind, dtype, cache_enabled=self.caches_casts))
             if self.stream:

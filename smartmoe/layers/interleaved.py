@@ -4,22 +4,19 @@ Selection biases and load statistics are sums over the calls, to which the micro
 """
 
 import inspect
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from copy import copy
 from typing import Any
 
 from torch import Tensor, nn
 
 from smartmoe.dispatch.custom_ops import MODULES
 from smartmoe.dispatch.inner_graph import MutedHooks
-from smartmoe.dispatch.turns import Attributes, MicroBatch, Switch
+from smartmoe.dispatch.micro_batch import MicroBatch, Switch, Variables
 from smartmoe.gates import BaseGate, context
 from smartmoe.gates.recompute import Stamped
 from smartmoe.layers.fmoe import FMoE
 from smartmoe.routed import RoutedExperts
-
-ABSENT = object()
 
 
 def layer_switches() -> list[Switch]:
@@ -32,7 +29,7 @@ def layer_switches() -> list[Switch]:
     return [
         Forked([*forked, (context, "MODEL_PADDING")]),
         Masks(layers),
-        Copied((gate, name) for gate in {*gates, *in_layers} for name in _where_it_keeps_its_loss(gate)),
+        Variables((gate, name) for gate in {*gates, *in_layers} for name in _where_it_keeps_its_loss(gate)),
         MutedHooks(),
     ]
 
@@ -51,33 +48,6 @@ def _where_it_keeps_its_loss(gate: nn.Module | None) -> list[str]:
     return [name for name in inspect.unwrap(get_loss).__code__.co_names if name != "_losses"]
 
 
-class Variables(Attributes):
-    """Goes straight to the owners' dictionaries, since assigning to a torch module takes fifty times as long."""
-
-    def __init__(self, places: Iterable[tuple[object, str]]) -> None:
-        self.entries = [(vars(owner), name) for owner, name in places]
-        self.initial = self._get()
-
-    def _get(self) -> list[Any]:
-        return [table.get(name, ABSENT) for table, name in self.entries]
-
-    def _set(self, values: list[Any]) -> None:
-        for (table, name), value in zip(self.entries, values):
-            if value is ABSENT:
-                table.pop(name, None)
-            else:
-                table[name] = value
-
-
-class Copied(Variables):
-    """For lists and dicts that are changed in place."""
-
-    @contextmanager
-    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
-        self._set([copy(value) if isinstance(value, list | dict) else value for value in self.initial])
-        yield
-
-
 class Forked(Variables):
     """Each micro-batch gets `value.fork(is_first)`, and gives that back through `value.merge` when it ends."""
 
@@ -86,11 +56,11 @@ class Forked(Variables):
         try:
             yield
         finally:
-            self._set(self.initial)
+            self.resume(self.initial)
 
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[None]:
-        self._set(forks := [value.fork(micro_batch.index == 0) for value in self.initial])
+        self.resume(forks := [value.fork(micro_batch.index == 0) for value in self.initial])
         yield
         for value, own in zip(self.initial, forks):
             value.merge(own)
@@ -104,14 +74,14 @@ class Masks(Variables):
         self.model_padding = context.CONTEXT.model_padding.value
 
     def _set_anew(self, values: list[Any]) -> None:
-        self._set([Stamped(each.value) if isinstance(each, Stamped) else each for each in values])
+        self.resume([Stamped(each.value) if isinstance(each, Stamped) else each for each in values])
 
     @contextmanager
     def around_all(self) -> Iterator[None]:
         try:
             yield
         finally:
-            self._set_anew(self._get())
+            self._set_anew(self.pause())
 
     @contextmanager
     def running(self, micro_batch: MicroBatch) -> Iterator[None]:

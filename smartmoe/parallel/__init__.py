@@ -15,7 +15,8 @@ Averaging gradients
     drift.py                 warns if the ranks' dense weights come to differ
 Micro-batches
     interleave.py            `interleave`, and the state of which each micro-batch has its own
-    interleaved_globals.py   that state in torch's global variables
+    interleaved_globals.py   that state in torch's generators and global variables
+    interleaved_checks.py    refuses a `micro_step` that changes the model
     interleaved_ddp.py       lets DDP reduce once, in the last micro-batch's backward
     interleaved_fsdp.py      lets the micro-batches share FSDP2's gathered parameters
     overrides.py             changes torch's classes for those two, while `interleave` runs

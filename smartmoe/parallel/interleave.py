@@ -1,29 +1,29 @@
 """`interleave`: one micro-batch computes while another's tokens travel. `dispatch/turns.py` runs them."""
 
 import gc
-import hashlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import TypeVar
 from weakref import WeakSet
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import nn
 
+from smartmoe.dispatch.micro_batch import Switch, current, run_in_order
 from smartmoe.dispatch.node_numbers import NodeNumbers
-from smartmoe.dispatch.turns import MicroBatch, Ring, Switch, current, run_in_order
+from smartmoe.dispatch.turns import Ring
 from smartmoe.groups import backend_of, is_alive
 from smartmoe.layers.interleaved import layer_switches, uncollected_losses
 from smartmoe.parallel.experts import live_spread_layers, spread_layers
 from smartmoe.parallel.groups import DATA_PARALLEL, gathered, ranks_of
+from smartmoe.parallel.interleaved_checks import UnchangedModel
 from smartmoe.parallel.interleaved_globals import global_switches
 from smartmoe.parallel.patches import wrapper_switches
 from smartmoe.planner.order import IN_FLIGHT
 from smartmoe.routed import RoutedExperts
 from smartmoe.sharded import is_fsdp_unit
 from smartmoe.trace.ranges import warn_if_threads_are_missed
-from smartmoe.trace.unobserved import unobserved
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.together import device_of
 
@@ -59,11 +59,21 @@ def interleave(
     if len(items) < 2 or not (takes_turns or is_wrapped(model)) or (wrappers := wrapper_switches(model)) is None:
         return [micro_step(item) for item in items]
     if not takes_turns:
-        return run_in_order(micro_step, items, wrappers)  # which still reduces once
+        with around_all(wrappers):
+            return run_in_order(micro_step, items, wrappers)  # which still reduces once
     warn_if_threads_are_missed()
     numbers = NodeNumbers(micro_step, uncollected_losses)
-    all_switches = [*wrappers, *switches(model, layers), numbers]
-    return Ring(numbers.micro_step, items, in_flight, all_switches, ep_groups[0]).run()
+    switches = [*wrappers, *global_switches(), *layer_switches(), UnchangedModel(model, layers), numbers]
+    with around_all(switches):
+        return Ring(numbers.micro_step, items, in_flight, switches, ep_groups[0]).run()
+
+
+@contextmanager
+def around_all(switches: Sequence[Switch]) -> Iterator[None]:
+    with ExitStack() as stack:
+        for switch in switches:
+            stack.enter_context(switch.around_all())
+        yield
 
 
 def layers_in_use() -> list[RoutedExperts]:
@@ -77,11 +87,6 @@ def layers_in_use() -> list[RoutedExperts]:
 def is_wrapped(model: nn.Module | None) -> bool:
     modules = () if model is None else model.modules()
     return any(isinstance(each, nn.parallel.DistributedDataParallel) or is_fsdp_unit(each) for each in modules)
-
-
-def switches(model: nn.Module | None, layers: Sequence[RoutedExperts]) -> list[Switch]:
-    """The state of which each micro-batch has its own, besides that of the wrappers."""
-    return [RandomStreams(), *layer_switches(), *global_switches(model, layers)]
 
 
 def device_in(layer: RoutedExperts, group: dist.ProcessGroup) -> torch.device:
@@ -107,57 +112,3 @@ def require_equal_counts(
         ep_group.handshake("interleave", subject)
     if len(seen) > 1:
         raise ValueError(f"the ranks disagree in interleave: the number of micro-batches and in_flight are {seen}")
-
-
-class RandomStreams(Switch):
-    """A micro-batch's random numbers follow from the caller's generators and its index, whatever the order of turns.
-
-    Checkpointing replays dropout from the generator's state, so nobody else may draw from it in between.
-    """
-
-    def __init__(self) -> None:
-        self.generators = [torch.default_generator]
-        if torch.cuda.is_initialized():
-            self.generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-        self.drawn: set[torch.Generator] = set()
-
-    def _get(self) -> list[Tensor]:
-        with unobserved():
-            return [generator.get_state() for generator in self.generators]
-
-    def _set(self, states: list[Tensor]) -> None:
-        with unobserved():
-            for generator, state in zip(self.generators, states):
-                generator.set_state(state)
-
-    @contextmanager
-    def around_all(self) -> Iterator[None]:
-        """A generator moves on only if a micro-batch has used it, as in the plain loop."""
-        states = self._get()
-        with unobserved():
-            self.hashes = [hashlib.sha256(state.numpy().tobytes()).digest() for state in states]
-        try:
-            yield
-        finally:
-            self._set(states)
-            with unobserved():
-                for generator in self.drawn:
-                    torch.rand(1, generator=generator, device=generator.device)
-
-    @contextmanager
-    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
-        for generator, start in zip(self.generators, self.hashes):
-            generator.manual_seed(int.from_bytes(start[:7], "little") + micro_batch.index)
-        seeded = self._get()
-        yield
-        with unobserved():
-            states = zip(self.generators, seeded, self._get())
-            self.drawn |= {generator for generator, before, after in states if not before.equal(after)}
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        states = self._get()
-        try:
-            yield
-        finally:
-            self._set(states)

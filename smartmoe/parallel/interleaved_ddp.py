@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
-from smartmoe.dispatch.turns import MicroBatch, Switch, current
+from smartmoe.dispatch.micro_batch import MicroBatch, Switch, current
 from smartmoe.parallel.ddp import AWAITING_BACKWARD, average_experts, await_backward
 
 
@@ -65,6 +66,14 @@ class InterleavedDDP(Switch):
             self.hooks.callback(parameter.register_post_accumulate_grad_hook(progress.on_gradient).remove)
         progress.held_back.add(micro_batch)
         ddp.require_backward_grad_sync = False  # each micro-batch has its own
+
+    def pause(self) -> Any:
+        """The compiler asks which wrapper's forward is running."""
+        active, DistributedDataParallel._active_ddp_module = DistributedDataParallel._active_ddp_module, None
+        return active
+
+    def resume(self, saved: Any) -> None:
+        DistributedDataParallel._active_ddp_module = saved
 
     @contextmanager
     def around_all(self) -> Iterator[None]:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from smartmoe.dispatch.turns import MicroBatch, Switch, current
+from smartmoe.dispatch.micro_batch import MicroBatch, Switch, current
 from smartmoe.parallel.fsdp import parameter_groups, state_of
 from smartmoe.sharded import is_fsdp_unit
 
@@ -87,14 +87,15 @@ class InterleavedFSDP(Switch):
             if not self._held_by_others(group) and group in self.to_be_sharded:
                 group._to_sharded()
 
-    @contextmanager
-    def paused(self) -> Iterator[None]:
+    def pause(self) -> dict[Any, set[nn.Module]]:
         """The hooks of a unit of several modules refer to the set of those yet to run, so it cannot be replaced."""
         sets = {state: state._modules_to_run_forward.copy() for state in self.of_several_modules}
         for state in sets:
             state._modules_to_run_forward.clear()
-        yield
-        for state, modules in sets.items():
+        return sets
+
+    def resume(self, saved: dict[Any, set[nn.Module]]) -> None:
+        for state, modules in saved.items():
             state._modules_to_run_forward.clear()
             state._modules_to_run_forward.update(modules)
 

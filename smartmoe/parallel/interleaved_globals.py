@@ -1,24 +1,21 @@
-"""What torch sets for the whole process while a block runs, and a micro-batch of `interleave` may pause in.
+"""What torch keeps for the whole process: its random generators, and what a `with` block sets while it runs.
 
-If two such blocks overlapped, each would see the other's setting, and the one that ends last would leave it for good.
-Few of these have a public way to be saved. A variable that a version lacks is skipped.
+If two micro-batches' blocks overlapped, each would see the other's setting, and the later would leave it for good.
+Few of these have a public way to be saved. A variable that a version lacks is skipped, and a test notices.
 """
 
-import sys
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import islice
+import hashlib
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor
 from torch.nn.utils import parametrize
 from torch.utils import _device, _python_dispatch, checkpoint
 
-from smartmoe.dispatch.turns import Attributes, Switch
-from smartmoe.layers.interleaved import Copied
-from smartmoe.parallel.experts import model_of
-from smartmoe.routed import RoutedExperts
+from smartmoe.dispatch.micro_batch import MicroBatch, Switch, Variables
+from smartmoe.trace.unobserved import unobserved
 
 GLOBALS = {
     # Selective checkpointing's modes set these, and the compiler reads them.
@@ -44,56 +41,76 @@ SETTINGS: list[tuple[Callable[[], Any], Callable[[Any], None]]] = [
 ]
 
 
-def global_switches(model: nn.Module | None, layers: Sequence[RoutedExperts]) -> list[Switch]:
-    places = [(module, name) for module, names in GLOBALS.items() for name in names]
-    return [Copied(places), Settings(()), UnchangedModel(model, layers)]
+def global_switches() -> list[Switch]:
+    return [
+        RandomStreams(),
+        Variables((module, name) for module, names in GLOBALS.items() for name in names),
+        Settings(),
+    ]
 
 
-class Settings(Attributes):
+class RandomStreams(Switch):
+    """A micro-batch's random numbers follow from the caller's generators and its index, whatever the order of turns.
+
+    Checkpointing replays dropout from the generator's state, so nobody else may draw from it in between.
+    """
+
+    def __init__(self) -> None:
+        self.generators = [torch.default_generator]
+        if torch.cuda.is_initialized():
+            self.generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        self.drawn: set[torch.Generator] = set()
+
+    def pause(self) -> list[Tensor]:
+        with unobserved():
+            return [generator.get_state() for generator in self.generators]
+
+    def resume(self, saved: list[Tensor]) -> None:
+        with unobserved():
+            for generator, state in zip(self.generators, saved):
+                generator.set_state(state)
+
+    @contextmanager
+    def around_all(self) -> Iterator[None]:
+        """A generator moves on only if a micro-batch has used it, as in the plain loop."""
+        states = self.pause()
+        with unobserved():
+            self.hashes = [hashlib.sha256(state.numpy().tobytes()).digest() for state in states]
+        try:
+            yield
+        finally:
+            self.resume(states)
+            with unobserved():
+                for generator in self.drawn:
+                    torch.rand(1, generator=generator, device=generator.device)
+
+    @contextmanager
+    def running(self, micro_batch: MicroBatch) -> Iterator[None]:
+        for generator, start in zip(self.generators, self.hashes):
+            generator.manual_seed(int.from_bytes(start[:7], "little") + micro_batch.index)
+        seeded = self.pause()
+        yield
+        with unobserved():
+            states = zip(self.generators, seeded, self.pause())
+            self.drawn |= {generator for generator, before, after in states if not before.equal(after)}
+
+
+class Settings(Switch):
     """Those that torch keeps in C++, and autocast's copies of the weights."""
 
-    def _get(self) -> list[Any]:
+    def __init__(self) -> None:
+        self.initial = self.pause()
+
+    def running(self, micro_batch: MicroBatch) -> AbstractContextManager[object]:
+        self.resume(self.initial)
+        return nullcontext()
+
+    def pause(self) -> list[Any]:
         return [get() for get, _ in SETTINGS]
 
-    def _set(self, values: list[Any]) -> None:
-        for (get, set_to), value in zip(SETTINGS, values):
+    def resume(self, saved: list[Any]) -> None:
+        for (get, set_to), value in zip(SETTINGS, saved):
             if get() != value:
                 set_to(value)
         # With another micro-batch's copy a cast would be left out, which selective checkpointing expects to repeat.
         torch.clear_autocast_cache()
-
-
-class UnchangedModel(Switch):
-    """Refuses a step in which one micro-batch switches the model's mode or adapters while another is using it.
-
-    Both are spread over every module, which is too much to save at each turn. The error waits for the step's end, where
-    it leaves the ranks in step.
-    """
-
-    def __init__(self, model: nn.Module | None, layers: Sequence[RoutedExperts]) -> None:
-        self.layers, self.was_changed = layers, False
-        self.adapted: list[Any] = []  # one module of each model
-        if peft := sys.modules.get("peft.tuners.tuners_utils"):
-            for each in set(map(model_of, layers)) if model is None else [model]:
-                self.adapted += islice((part for part in each.modules() if isinstance(part, peft.BaseTunerLayer)), 1)
-
-    def _get(self) -> object:
-        adapters = [(each.disable_adapters, each.active_adapters) for each in self.adapted]
-        return [layer.training for layer in self.layers], adapters
-
-    @contextmanager
-    def around_all(self) -> Iterator[None]:
-        try:
-            yield
-        finally:
-            if self.was_changed:
-                raise RuntimeError(
-                    "a micro_step called train() or eval(), or switched adapters, while another micro-batch was using "
-                    "the model, so this step's results are wrong: do that outside interleave, or pass in_flight=1"
-                )
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        before = self._get()
-        yield
-        self.was_changed |= before != self._get()

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from smartmoe.dispatch.turns import MicroBatch, Switch, current
+from smartmoe.dispatch.micro_batch import MicroBatch, Switch, current
 
 Values = dict[tuple[object, str], Any]  # by object and name
 

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from smartmoe.dispatch.turns import Attributes, Switch
+from smartmoe.dispatch.micro_batch import Switch
 from smartmoe.gates import attached, loss, selection_bias
 from smartmoe.groups import rank_and_size
 from smartmoe.parallel import (
@@ -475,7 +475,6 @@ def wrapper_switches(model: nn.Module | None) -> list[Switch] | None:
         *wrappers.values(),  # first, so that they finish with torch's classes as they were
         Methods({_member(name): method for name, method in methods.items()}),
         OwnAttributes([_member(name) for table in tables for name in table.own]),
-        Attributes([_member(f"{_DDP}._active_ddp_module")]),
     ]
 
 

@@ -21,7 +21,7 @@ from torch import Tensor
 
 from smartmoe.dispatch.history import recomputing
 from smartmoe.dispatch.inner_graph import at_end_of_backward
-from smartmoe.dispatch.turns import MicroBatch, current
+from smartmoe.dispatch.micro_batch import MicroBatch, current
 from smartmoe.routed import RoutedExperts, Run
 from smartmoe.transport.waiting import waiting_for_ranks
 

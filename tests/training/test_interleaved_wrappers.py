@@ -32,7 +32,7 @@ from torch.distributed.fsdp._fully_shard import _fsdp_param_group, _fsdp_state
 from torch.nn.parallel import DistributedDataParallel
 
 import smartmoe
-from smartmoe.dispatch.turns import current
+from smartmoe.dispatch.micro_batch import current
 from smartmoe.parallel import patches
 from smartmoe.parallel.reducer import Reducer
 from smartmoe.planner.order import IN_FLIGHT
