@@ -20,7 +20,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import smartmoe
 from smartmoe.dispatch import select, turns
+from smartmoe.dispatch.call import Call
 from smartmoe.dispatch.micro_batch import current
+from smartmoe.parallel.interleaved_globals import GLOBALS
 from smartmoe.transport.interface import TransportError
 
 WIDTH = 8
@@ -318,6 +320,52 @@ def unequal_programs():
 
 def test_unequal_numbers_of_items_are_refused_or_served():
     on_ranks(2, unequal_programs)
+
+
+def serving_inside():
+    """As transformers' `generate` does. A GPU also hands over in the handshake, which an idle rank could not."""
+    model, items = Model(), batches(4)
+
+    def micro_step(item):
+        with smartmoe.serving(model):
+            served = [model(item[1] + calls, None) for calls in range((dist.get_rank() + item[0]) % 3)]
+        return served, model(item[1], item[0])
+
+    with torch.no_grad(), patch.object(Call, "hands_over_in_handshake", Call.takes_turns):
+        want = plain_loop(micro_step, items)
+        model.log.clear()
+        torch.testing.assert_close(smartmoe.interleave(micro_step, items), want)
+    assert model.log.index((1, 0)) < model.log.index((0, 2))  # outside the block they still take turns
+
+
+def test_a_micro_batch_may_open_serving_itself():
+    on_ranks(2, serving_inside)
+
+
+class NoProblems(Exception):
+    def __len__(self):
+        return 0
+
+
+def unusual_exceptions():
+    model = Model()
+    for kind in StopIteration, SystemExit, NoProblems:
+
+        def fail(index, kind=kind):
+            if index == 1:
+                raise kind
+
+        with pytest.raises(kind):
+            step(smartmoe.interleave, model, batches(3), fail)
+    assert_as_plain_loop(model, batches(3))
+
+
+def test_any_exception_arrives_as_it_was_raised():
+    on_ranks(2, unusual_exceptions)
+
+
+def test_this_torch_has_the_global_variables_that_are_switched():
+    assert [name for module, names in GLOBALS.items() for name in names if name not in vars(module)] == []
 
 
 def peer_is_elsewhere():

@@ -52,6 +52,8 @@ def run_in_order(micro_step: Callable[[Any], Any], items: Sequence[Any], switche
 class Switch:
     """State of which each micro-batch has its own, though the program keeps it in one place."""
 
+    collectives = 0  # grows with those that a wrapper may have started. After a failure, the ranks compare it
+
     def around_all(self) -> AbstractContextManager[object]:
         """Surrounds all the micro-batches, in the caller's thread."""
         return nullcontext()

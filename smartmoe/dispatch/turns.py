@@ -87,7 +87,7 @@ class Interleaved(MicroBatch):
         if following := ring.order.end():
             following.baton.release()
         else:
-            ring.ended.set()
+            ring.end()
 
 
 class Ring:
@@ -139,6 +139,16 @@ class Ring:
                 self.interrupts.append(error)
         self.stop()
         self.group.give_up("a micro-batch failed")
+
+    def end(self) -> None:
+        """If only some ranks have started a wrapper's collective, the next step's would be paired up wrongly."""
+        if self.errors:
+            started = sum(switch.collectives for switch in self.switches)
+            try:
+                self.group.handshake("the end of a failed step", (("the wrappers' collectives", started),))
+            except Exception:
+                self.group.give_up("a micro-batch failed between two collectives of DDP or FSDP2")
+        self.ended.set()
 
     def stop(self) -> None:
         self.stopping = True

@@ -8,9 +8,17 @@ from typing import Any
 
 from torch import nn
 
-from smartmoe.dispatch.micro_batch import Switch
+from smartmoe.dispatch.micro_batch import Switch, current
 from smartmoe.parallel.experts import model_of
 from smartmoe.routed import RoutedExperts
+
+
+def refuse_step(*_: object) -> None:
+    if current():
+        raise RuntimeError(
+            "an optimizer cannot step inside a micro_step, where the gradients are not averaged yet and other "
+            "micro-batches are using the weights: clip, step and call zero_grad() after interleave"
+        )
 
 
 class UnchangedModel(Switch):

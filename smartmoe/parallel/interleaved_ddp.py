@@ -5,10 +5,10 @@ micro-batches but the last run as under `no_sync()`, and the last waits for the 
 that preparation. Its backward then reduces the sum of all their gradients.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,36 +23,33 @@ from smartmoe.parallel.ddp import AWAITING_BACKWARD, average_experts, await_back
 class Progress:
     """How far one wrapper has come in this `interleave`."""
 
+    takes_turns: bool
     held_back: set[MicroBatch] = field(default_factory=set)  # those that would have reduced in the plain loop
     prepared: bool = False  # by the last micro-batch
     unreduced: bool = False  # there are gradients from before that
     awaited: tuple[MicroBatch, Any] | None = None  # the latest forward that would reduce and its output, until backward
-
-    def on_gradient(self, _: Tensor) -> None:
-        self.unreduced = not self.prepared
-        if self.awaited and self.awaited[0] is current():
-            self.awaited = None
 
 
 class InterleavedDDP(Switch):
     """It acts on the wrappers that the micro-batches call. `patches.py` sends their methods here."""
 
     def __init__(self) -> None:
-        self.progress: dict[Any, Progress] = defaultdict(Progress)
-        self.takes_turns: dict[Any, bool] = {}
+        self.progress: dict[Any, Progress] = {}
         self.hooks = ExitStack()
 
     def pre_forward(self, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (micro_batch := current()) and torch.is_grad_enabled():
-            if not self.takes_turns.setdefault(ddp, _can_take_turns(ddp)):
+            progress = self.progress.get(ddp) or self._watch(ddp)
+            if not progress.takes_turns:
                 micro_batch.wait_for_earlier()
             elif ddp.require_backward_grad_sync and not micro_batch.is_last:
-                self._hold_back(ddp, micro_batch)
+                progress.held_back.add(micro_batch)
+                ddp.require_backward_grad_sync = False  # each micro-batch has its own
         return original(ddp, *args, **kwargs)
 
     def post_forward(self, original: Callable[..., Any], ddp: Any, output: Any) -> Any:
-        if (micro_batch := current()) and torch.is_grad_enabled() and self.takes_turns.get(ddp):
-            progress = self.progress[ddp]
+        progress = self.progress.get(ddp)
+        if (micro_batch := current()) and torch.is_grad_enabled() and progress and progress.takes_turns:
             if ddp.require_backward_grad_sync:
                 micro_batch.wait_for_earlier()
                 progress.prepared = True
@@ -60,12 +57,18 @@ class InterleavedDDP(Switch):
                 progress.awaited = micro_batch, output
         return original(ddp, output)
 
-    def _hold_back(self, ddp: Any, micro_batch: MicroBatch) -> None:
-        progress = self.progress[ddp]
-        for parameter in () if progress.held_back else _reduced_parameters(ddp):
-            self.hooks.callback(parameter.register_post_accumulate_grad_hook(progress.on_gradient).remove)
-        progress.held_back.add(micro_batch)
-        ddp.require_backward_grad_sync = False  # each micro-batch has its own
+    def _watch(self, ddp: Any) -> Progress:
+        self.progress[ddp] = progress = Progress(_can_take_turns(ddp))
+        on_gradient = partial(self._on_gradient, progress)
+        for parameter in _reduced_parameters(ddp):
+            self.hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
+        return progress
+
+    def _on_gradient(self, progress: Progress, _: Tensor) -> None:
+        self.collectives += progress.prepared or not progress.takes_turns  # it may complete a bucket
+        progress.unreduced = bool(progress.held_back) and not progress.prepared
+        if progress.awaited and progress.awaited[0] is current():
+            progress.awaited = None
 
     def pause(self) -> Any:
         """The compiler asks which wrapper's forward is running."""

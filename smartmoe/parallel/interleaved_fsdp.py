@@ -36,7 +36,10 @@ class InterleavedFSDP(Switch):
         self.holders[group].add(current())
         if len(group.modules) > 1:
             self.of_several_modules.add(state_of(group.modules[0]))
-        return original(group, *args, **kwargs)
+        before = group._all_gather_result
+        result = original(group, *args, **kwargs)
+        self.collectives += group._all_gather_result is not before
+        return result
 
     def release(self, original: Callable[..., None], group: Any) -> None:
         if self._held_by_others(group):
@@ -70,6 +73,7 @@ class InterleavedFSDP(Switch):
                 self.unreduced[group] = None
                 return
             self.unreduced.pop(group, None)
+        self.collectives += group.reduce_grads
         original(group, *args)
 
     def finalize_backward(self, original: Callable[..., None], group: Any) -> None:

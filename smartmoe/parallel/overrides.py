@@ -1,7 +1,7 @@
-"""Switches that change a class while `interleave` runs. `patches.py` says which of torch's, and why."""
+"""Switches that change torch while `interleave` runs. `patches.py` says where, and why."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -9,6 +9,16 @@ import torch
 from smartmoe.dispatch.micro_batch import MicroBatch, Switch, current
 
 Values = dict[tuple[object, str], Any]  # by object and name
+
+
+class Hook(Switch):
+    """`register(hook)` returns a handle, which removes the hook again."""
+
+    def __init__(self, register: Callable[..., Any], hook: Callable[..., None]) -> None:
+        self.register, self.hook = register, hook
+
+    def around_all(self) -> AbstractContextManager[object]:
+        return self.register(self.hook)
 
 
 class Methods(Switch):

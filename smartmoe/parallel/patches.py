@@ -36,9 +36,10 @@ from smartmoe.parallel import (
     tensor_parallel,
     trainers,
 )
+from smartmoe.parallel.interleaved_checks import refuse_step
 from smartmoe.parallel.interleaved_ddp import InterleavedDDP
 from smartmoe.parallel.interleaved_fsdp import InterleavedFSDP
-from smartmoe.parallel.overrides import Methods, OwnAttributes
+from smartmoe.parallel.overrides import Hook, Methods, OwnAttributes
 from smartmoe.parallel.state import by_name, dtensors, share
 from smartmoe.parallel.state import model as model_state
 from smartmoe.parallel.state import optimizer as optimizer_state
@@ -475,6 +476,7 @@ def wrapper_switches(model: nn.Module | None) -> list[Switch] | None:
         *wrappers.values(),  # first, so that they finish with torch's classes as they were
         Methods({_member(name): method for name, method in methods.items()}),
         OwnAttributes([_member(name) for table in tables for name in table.own]),
+        Hook(register_optimizer_step_pre_hook, refuse_step),  # the ranks would step with different gradients
     ]
 
 

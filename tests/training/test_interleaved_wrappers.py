@@ -36,6 +36,7 @@ from smartmoe.dispatch.micro_batch import current
 from smartmoe.parallel import patches
 from smartmoe.parallel.reducer import Reducer
 from smartmoe.planner.order import IN_FLIGHT
+from smartmoe.transport.interface import TransportError
 
 COUNT = 3  # micro-batches: a first, a middle and a last
 
@@ -296,6 +297,44 @@ def failures(wrapper):
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 def test_a_step_after_an_exception_is_right(wrapper):
     on_ranks(4, failures, wrapper)
+
+
+def failure_on_one_rank():
+    """Before the last backward nothing is lost. In it, the other rank has sent buckets that this one never will."""
+    model, reference = wrap(Model(expert_group()), "ddp", bucket_cap_mb=1e-4), Model()
+
+    def micro_step(failed, model, index, x):
+        loss = model(x).square().mean()
+        if (index, dist.get_rank()) == (failed, 0):
+            raise Failure
+        loss.backward()
+
+    for failed in 1, COUNT - 1:
+        follow(model, reference, loops=LOOPS[:2])
+        with pytest.raises(RuntimeError if dist.get_rank() else Failure):
+            run(smartmoe.interleave, model, partial(micro_step, failed))
+        model.zero_grad()
+    with pytest.raises(TransportError, match="between two collectives of DDP"):
+        run(smartmoe.interleave, model)
+
+
+def test_no_step_follows_a_failure_that_leaves_ddps_buckets_unpaired():
+    on_ranks(2, failure_on_one_rank, fresh=True)
+
+
+def stepping_inside():
+    model, reference = wrap(Model(expert_group()), "ddp"), Model()
+    optimizer = torch.optim.SGD(model.parameters(), 0.05)
+    for in_flight in 1, 4:
+        with pytest.raises(RuntimeError, match="an optimizer cannot step inside a micro_step"):
+            loop = partial(smartmoe.interleave, in_flight=in_flight)
+            run(loop, model, lambda model, _, x: (backward(model, x), optimizer.step()))
+        model.zero_grad()
+    follow(model, reference, loops=LOOPS[:1])
+
+
+def test_an_optimizers_step_inside_a_micro_step_is_refused():
+    on_ranks(2, stepping_inside)
 
 
 def unequal_counts(wrapper):
