@@ -7,6 +7,7 @@ import signal
 import threading
 import time
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from unittest.mock import patch
 
 import pytest
@@ -337,9 +338,33 @@ def serving_inside():
         torch.testing.assert_close(smartmoe.interleave(micro_step, items), want)
     assert model.log.index((1, 0)) < model.log.index((0, 2))  # outside the block they still take turns
 
+    def fail_on_one_rank(item):
+        with smartmoe.serving(model):
+            return model(item[1]) if dist.get_rank() or item[0] != 1 else 1 / 0
+
+    with torch.no_grad(), pytest.raises(RuntimeError if dist.get_rank() else ZeroDivisionError, match="by zero"):
+        smartmoe.interleave(fail_on_one_rank, items)
+    assert_as_plain_loop(model, items)
+
 
 def test_a_micro_batch_may_open_serving_itself():
     on_ranks(2, serving_inside)
+
+
+def two_threads():
+    model, other = Model(), Model(dist.new_group())
+
+    def micro_step(_):
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(smartmoe.interleave, print, "ab", other).result()
+
+    with pytest.raises(RuntimeError, match="another thread is in interleave"):
+        smartmoe.interleave(micro_step, "ab", model)
+    assert_as_plain_loop(model, batches(2))
+
+
+def test_a_second_thread_cannot_interleave_at_the_same_time():
+    on_ranks(2, two_threads)
 
 
 class NoProblems(Exception):

@@ -30,7 +30,6 @@ from smartmoe.planner.choice import choose
 from smartmoe.planner.counts import TokenCounts, count_tokens, slices_for
 from smartmoe.planner.plan import Plan, make_plan
 from smartmoe.trace.ranges import span
-from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import Handshake, as_words, checksum, told_to_all
 
@@ -47,17 +46,17 @@ def run(call: Call) -> Tensor:
             output = run_on_same_tokens(call, ep_group, run_locally)
     else:
         with ep_group.lock:
-            call.interleaved = is_interleaved(call)
+            call.interleaved = is_interleaved(call, ep_group)
             output = run_across_ranks(call, ep_group)
     call.meanwhile.finish()
     return output
 
 
-def is_interleaved(call: Call) -> bool:
+def is_interleaved(call: Call, ep_group: ExpertGroup) -> bool:
     """A recomputation goes by the first run. Under `max_rows`, the other micro-batches' rows would count as well."""
     if recomputing():
         return call.history.interleaved
-    interleaved = THIS_THREAD.caller.takes_turns and call.settings.overlap and not call.settings.max_rows
+    interleaved = ep_group.may_hand_over and call.settings.overlap and not call.settings.max_rows
     if torch.is_grad_enabled() or in_reentrant_forward():
         call.history.interleaved = interleaved
     return interleaved

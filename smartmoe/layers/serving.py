@@ -10,7 +10,6 @@ from torch import nn
 
 from smartmoe.dispatch.call import DTYPES, Notes, Payload
 from smartmoe.routed import RoutedExperts, routed_layers
-from smartmoe.transport.caller import THIS_THREAD
 from smartmoe.transport.group import ExpertGroup
 from smartmoe.transport.handshake import State
 
@@ -30,8 +29,7 @@ def serving(model: nn.Module) -> Iterator[None]:
         outermost = not ep_group.serving  # only that block may release the idle ranks
         ep_group.serving.append(thread := threading.get_ident())
     try:
-        with THIS_THREAD.caller.keeping_turn():
-            yield
+        yield
         if outermost and len(ep_group.serving) > 1:
             raise RuntimeError("another thread is still in serving(): open one block round all of the server's threads")
     except Exception as error:
@@ -41,7 +39,7 @@ def serving(model: nn.Module) -> Iterator[None]:
     finally:
         ep_group.serving.remove(thread)
     if outermost:
-        with ep_group.lock, THIS_THREAD.caller.keeping_turn():
+        with ep_group.lock:
             while serve_once(ep_group, by_number):
                 pass
 

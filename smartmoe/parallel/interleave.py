@@ -1,6 +1,7 @@
 """`interleave`: one micro-batch computes while another's tokens travel. `dispatch/turns.py` runs them."""
 
 import gc
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import TypeVar
@@ -30,6 +31,7 @@ from smartmoe.transport.together import device_of
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 _OUTLIVED_COLLECTION: WeakSet[RoutedExperts] = WeakSet()
+_SWITCHING = threading.Lock()
 
 
 def interleave(
@@ -70,7 +72,10 @@ def interleave(
 
 @contextmanager
 def around_all(switches: Sequence[Switch]) -> Iterator[None]:
+    if not _SWITCHING.acquire(blocking=False):
+        raise RuntimeError("another thread is in interleave, and a process can run only one at a time")
     with ExitStack() as stack:
+        stack.callback(_SWITCHING.release)
         for switch in switches:
             stack.enter_context(switch.around_all())
         yield

@@ -60,7 +60,7 @@ class InterleavedDDP(Switch):
     def _watch(self, ddp: Any) -> Progress:
         self.progress[ddp] = progress = Progress(_can_take_turns(ddp))
         on_gradient = partial(self._on_gradient, progress)
-        for parameter in _reduced_parameters(ddp):
+        for parameter in () if ddp._use_python_reducer else _reduced_parameters(ddp):  # that would compile the hooks
             self.hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
         return progress
 
@@ -84,7 +84,7 @@ class InterleavedDDP(Switch):
             with self.hooks:
                 yield
         except BaseException:
-            for ddp in self.progress:
+            for ddp in (ddp for ddp, progress in self.progress.items() if progress.takes_turns):
                 ddp.reducer._reset_state()  # or it would wait for the rest of a backward that will never come
             raise
         for ddp, progress in self.progress.items():

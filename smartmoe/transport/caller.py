@@ -1,8 +1,6 @@
 """Who is using a group: an ordinary thread, or a micro-batch that takes turns with others (`dispatch/turns.py`)."""
 
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 
@@ -21,15 +19,6 @@ class Caller:
 
     def hand_over(self) -> None:
         """Let the others run, since it would now wait for the wire."""
-
-    @contextmanager
-    def keeping_turn(self) -> Iterator[None]:
-        """For a block in which the ranks make different calls, and so would not hand over equally often."""
-        before, self.takes_turns = self.takes_turns, False
-        try:
-            yield
-        finally:
-            self.takes_turns = before
 
 
 class ThisThread(threading.local):

@@ -91,6 +91,11 @@ class ExpertGroup(Connection):
         self.overheard: Handshake | None = None  # by an idle rank, which now joins that call
         self.served_subject = 0  # the checksum of that rank's own subject for the call
 
+    @property
+    def may_hand_over(self) -> bool:
+        """Not in `serving`, where the ranks make different calls, and so would not hand over equally often."""
+        return THIS_THREAD.caller.takes_turns and not (self.serving or self.overheard)
+
     def identify(self, layer: object, serial: int) -> tuple[int, int]:
         """A layer's number, by first use, and how many of those used before it were also built before it.
 
@@ -121,9 +126,8 @@ class ExpertGroup(Connection):
         the others' headers to match its own, and has the device check that: no host sync, once its payload fits.
         While the message travels, `meanwhile` is called, and with `hand_over` the caller's other micro-batches run.
         """
-        caller = THIS_THREAD.caller
         self._before_step()
-        hand_over = hand_over and caller.takes_turns
+        hand_over = hand_over and self.may_hand_over
         with self.abort_on_error(where):
             if self.overheard:
                 handshake, self.overheard, self.served_subject = self.overheard, None, checksum(subject)
@@ -140,7 +144,7 @@ class ExpertGroup(Connection):
                     meanwhile()
                 if hand_over:
                     with wait.paused():
-                        caller.hand_over()
+                        THIS_THREAD.caller.hand_over()
                 with unobserved():
                     unread = blind and header.size <= capacity
                     if unread and all_alike(transfer.wait(), words):
