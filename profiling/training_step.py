@@ -62,7 +62,7 @@ def wrapped(model: nn.Sequential, wrapper: str, device: torch.device) -> nn.Modu
     experts = {} if is_ours else {name: p for name, p in model.named_parameters() if ".experts." in name}
     if wrapper == "ddp":
         DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(model, list(experts))
-        return DistributedDataParallel(model)
+        return DistributedDataParallel(model, bucket_cap_mb=1)  # as in a real model, early buckets overlap backward
     if is_ours:
         smartmoe.shard_experts(model)
     mesh = dist.init_device_mesh(device.type, (dist.get_world_size(),))
