@@ -14,6 +14,8 @@ from multiprocessing.connection import wait
 import torch
 import torch.distributed as dist
 
+from smartmoe.parallel import experts
+
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(["torch", "torch.distributed", "torch._dynamo", "smartmoe"])
 PATIENCE = float(os.environ.get("SMARTMOE_TEST_PATIENCE", 1))  # stretches every time limit on a busy machine
@@ -43,6 +45,7 @@ def serve(pipe, rank):
             pipe.send((False, traceback.format_exc()))
         pipe.recv()  # every rank has finished
         dist.destroy_process_group()
+        experts._SPREAD.clear()  # in the next job, only some ranks would find what is left of this one's layers
         if "torch.distributed.tensor" in sys.modules:  # it would take the next job's meshes for equal ones of this job
             import_module("torch.distributed.tensor.debug")._clear_sharding_prop_cache()
 
