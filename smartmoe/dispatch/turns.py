@@ -145,7 +145,8 @@ class Ring:
         if self.errors:
             started = sum(switch.collectives for switch in self.switches)
             try:
-                self.group.handshake("the end of a failed step", (("the wrappers' collectives", started),))
+                with self.thread_state.applied():
+                    self.group.handshake("the end of a failed step", (("the wrappers' collectives", started),))
             except Exception:
                 self.group.give_up("a micro-batch failed between two collectives of DDP or FSDP2")
         self.ended.set()
