@@ -38,8 +38,11 @@ class InterleavedDDP(Switch):
         self.hooks = ExitStack()
 
     def pre_forward(self, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
+        progress = self.progress.get(ddp)
+        if current() and progress and progress.takes_turns:
+            ddp.require_forward_param_sync = False  # it would overwrite buffers that an earlier forward has saved
         if (micro_batch := current()) and torch.is_grad_enabled():
-            progress = self.progress.get(ddp) or self._watch(ddp)
+            progress = progress or self._watch(ddp)
             if not progress.takes_turns:
                 micro_batch.wait_for_earlier()
             elif ddp.require_backward_grad_sync and not micro_batch.is_last:

@@ -276,7 +276,7 @@ INTERLEAVED_DDP = Interleaving(
     own=_members(_DDP, "require_backward_grad_sync"),
     used=(
         *_members(_DDP, "_active_ddp_module _module_parameters _static_graph_delay_allreduce_enqueued"),
-        *_members(_DDP, "_delay_all_reduce_params _use_python_reducer mixed_precision"),
+        *_members(_DDP, "_delay_all_reduce_params _use_python_reducer mixed_precision require_forward_param_sync"),
         *_members(_REDUCER, "_reset_state"),
     ),
 )

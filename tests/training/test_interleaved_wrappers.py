@@ -442,6 +442,21 @@ def test_ddps_options():
     on_ranks(2, ddp_options)
 
 
+def saved_buffers():
+    model, reference = Model(expert_group()), Model()
+    for each in model, reference:
+        each.register_buffer("scale", torch.ones(WIDTH, dtype=torch.float64))
+        each.blocks[0].register_forward_pre_hook(lambda _, args, each=each: (args[0] * each.scale, *args[1:]))
+    model, counts = wrap(model, "ddp"), Counter()
+    with counting(DistributedDataParallel, "_sync_buffers", counts):
+        follow(model, reference, loops=LOOPS[:2])
+    assert counts["_sync_buffers"] == 2
+
+
+def test_ddp_broadcasts_its_buffers_once_in_a_step():
+    on_ranks(2, saved_buffers)
+
+
 def separate_wrappers():
     """A wrapper that has no experts also sees several micro-batches at once."""
     model, reference = deep(expert_group(), reentrant=False), deep()
