@@ -1,5 +1,6 @@
 """Run a test's function on real gloo ranks. The processes are reused, since starting one costs more than a case."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -29,6 +30,7 @@ def free_port():
 def serve(pipe, rank):
     torch.set_num_threads(1)
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    gc.freeze()  # or every collection would walk all that torch has imported
     while True:
         try:
             size, store, seconds, function, args, kwargs = pipe.recv()
