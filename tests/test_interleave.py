@@ -435,10 +435,11 @@ def with_dropped_models():
     gc.disable()
     destroyed, dropped = Model(dist.new_group()), Model(dist.new_group())
     dist.destroy_process_group(destroyed.moes[0].group)
-    dropped.cycle = [dropped] if dist.get_rank() else []
-    del dropped
+    dropped.cycle, model = [dropped] if dist.get_rank() else [], Model()
     try:
-        assert_as_plain_loop(Model(), batches(2))
+        assert_as_plain_loop(model, batches(2))
+        del dropped
+        assert_as_plain_loop(model, batches(2))
     finally:
         gc.enable()
 

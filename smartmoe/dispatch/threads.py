@@ -61,7 +61,7 @@ class Worker:
     _idle: list["Worker"] = []
 
     @classmethod
-    def hire(cls) -> "Worker":
+    def idle_or_new(cls) -> "Worker":
         try:
             return cls._idle.pop()
         except IndexError:

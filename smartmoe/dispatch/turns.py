@@ -156,7 +156,7 @@ class Ring:
         self.order.waiting.clear()
 
     def _start(self, index: int) -> Interleaved:
-        micro_batch, worker = Interleaved(self, index), Worker.hire()
+        micro_batch, worker = Interleaved(self, index), Worker.idle_or_new()
         worker.start(partial(self.thread_state.context.copy().run, micro_batch.run, worker))
         return micro_batch
 

@@ -82,8 +82,12 @@ def around_all(switches: Sequence[Switch]) -> Iterator[None]:
 
 
 def layers_in_use() -> list[RoutedExperts]:
-    """All spread layers but those of dropped models, which each rank's garbage collector frees at another time."""
-    if not _OUTLIVED_COLLECTION.issuperset(live_spread_layers()):
+    """All spread layers but those of dropped models, which each rank's garbage collector frees at another time.
+
+    Only their groups matter, so a program that keeps its layers on one group pays for a single collection.
+    """
+    several_groups = len({layer.group for layer in live_spread_layers() if is_alive(layer.group)}) > 1
+    if several_groups or not _OUTLIVED_COLLECTION.issuperset(live_spread_layers()):
         gc.collect()
         _OUTLIVED_COLLECTION.update(live_spread_layers())
     return live_spread_layers()

@@ -20,7 +20,7 @@ from smartmoe.parallel.ddp import AWAITING_BACKWARD, average_experts, await_back
 
 
 @dataclass
-class Progress:
+class Reduction:
     """How far one wrapper has come in this `interleave`."""
 
     takes_turns: bool
@@ -34,7 +34,7 @@ class InterleavedDDP(Switch):
     """It acts on the wrappers that the micro-batches call. `patches.py` sends their methods here."""
 
     def __init__(self) -> None:
-        self.progress: dict[Any, Progress] = {}
+        self.progress: dict[Any, Reduction] = {}
         self.hooks = ExitStack()
 
     def pre_forward(self, original: Callable[..., Any], ddp: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -60,14 +60,14 @@ class InterleavedDDP(Switch):
                 progress.awaited = micro_batch, output
         return original(ddp, output)
 
-    def _watch(self, ddp: Any) -> Progress:
-        self.progress[ddp] = progress = Progress(_can_take_turns(ddp))
+    def _watch(self, ddp: Any) -> Reduction:
+        self.progress[ddp] = progress = Reduction(_can_take_turns(ddp))
         on_gradient = partial(self._on_gradient, progress)
         for parameter in () if ddp._use_python_reducer else _reduced_parameters(ddp):  # that would compile the hooks
             self.hooks.callback(parameter.register_post_accumulate_grad_hook(on_gradient).remove)
         return progress
 
-    def _on_gradient(self, progress: Progress, _: Tensor) -> None:
+    def _on_gradient(self, progress: Reduction, _: Tensor) -> None:
         self.collectives += progress.prepared or not progress.takes_turns  # it may complete a bucket
         progress.unreduced = bool(progress.held_back) and not progress.prepared
         if progress.awaited and progress.awaited[0] is current():

@@ -45,7 +45,7 @@ def global_switches() -> list[Switch]:
     return [
         RandomStreams(),
         Variables((module, name) for module, names in GLOBALS.items() for name in names),
-        Settings(),
+        Flags(),
     ]
 
 
@@ -95,7 +95,7 @@ class RandomStreams(Switch):
             self.drawn |= {generator for generator, before, after in states if not before.equal(after)}
 
 
-class Settings(Switch):
+class Flags(Switch):
     """Those that torch keeps in C++, and autocast's copies of the weights."""
 
     def __init__(self) -> None:
