@@ -10,3 +10,7 @@ with suppress(AttributeError, OSError):
 
 def pytest_collection_finish():
     gc.freeze()  # or every collection would walk all that the tests have imported
+
+
+def pytest_sessionfinish():
+    gc.unfreeze()  # Triton would report what is frozen as leaked

@@ -153,6 +153,24 @@ def test_all_ranks_take_turns_in_one_order_whatever_their_plans():
     assert first[0][:4] == [(0, 0), (1, 0), (0, 1), (1, 1)] and first[1:] == (4, 2)
 
 
+def two_in_flight():
+    model, events = Model(), []
+
+    def micro_step(item):
+        events.append(("forward", item[0]))
+        loss = model(item[1]).sum()
+        events.append(("backward", item[0]))
+        loss.backward()
+        events.append(("end", item[0]))
+
+    smartmoe.interleave(micro_step, batches(2), model, in_flight=2)
+    return events
+
+
+def test_with_two_in_flight_one_fills_the_memory_that_the_other_empties():
+    assert on_ranks(2, two_in_flight)[0][:3] == [("forward", 0), ("backward", 0), ("forward", 1)]
+
+
 def random_streams():
     def run(in_flight, wrap=None, seed=0):
         torch.manual_seed(0)

@@ -76,6 +76,8 @@ def forward(call: Call, plan: Plan, x: Tensor, scores: Tensor, weights: Weights,
 
     assert call.ep_group is not None
     saved.number = call.ep_group.number_forward() if keep else 0
+    if keep and (micro_batch := current()):
+        micro_batch.keeps_activations = True
     # Other micro-batches use the caller's stream in the middle of this pass, and free what a fork has allocated.
     computing = nullcontext(nullcontext) if call.takes_turns else call.ep_group.transport.computing()
     with exchanging(call, plan), computing as on_callers_stream:

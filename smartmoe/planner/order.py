@@ -19,7 +19,7 @@ HEAD_START = 2  # turns; it puts one micro-batch's attention beside the other's 
 class Progress:
     """All that the order needs to know of a micro-batch."""
 
-    turns, in_forward = 0, True
+    turns, in_forward, keeps_activations = 0, True, False
 
 
 Member = TypeVar("Member", bound=Progress)
@@ -42,10 +42,12 @@ class Order(Generic[Member]):
         return self.next() if self.in_flight or self.waiting else None
 
     def next(self) -> Member:
+        forwards = [each for each in self.in_flight if each.in_forward]
         if (
             self.waiting
             and len(self.in_flight) < self.most
-            and sum(each.in_forward for each in self.in_flight) < IN_FORWARD
+            and len(forwards) < IN_FORWARD
+            and 2 * sum(each.keeps_activations for each in forwards) < self.most  # the others empty what these fill
             and all(each.turns >= HEAD_START for each in self.in_flight)
         ):
             self.in_flight.appendleft(self.start(self.waiting.popleft()))
