@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from smartmoe.dispatch.history import History, in_reentrant_forward, recomputing
+from smartmoe.dispatch.micro_batch import current
 from smartmoe.dispatch.settings import Settings
 from smartmoe.experts import ops
 from smartmoe.experts.interface import Experts
@@ -120,7 +121,8 @@ class Call:
 
     def hand_over(self) -> None:
         """Every pass calls this twice, whatever its plan: when its rows have left, and when their replies have."""
-        if self.takes_turns and self.ep_group:
+        if self.takes_turns and self.ep_group and (micro_batch := current()):
+            micro_batch.has_dispatched = True
             self.ep_group.hand_over()
 
     @property

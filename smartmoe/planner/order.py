@@ -13,13 +13,12 @@ from collections.abc import Callable
 from typing import Generic, TypeVar
 
 IN_FLIGHT, IN_FORWARD = 4, 2
-HEAD_START = 2  # turns; it puts one micro-batch's attention beside the other's transfers
 
 
 class Progress:
     """All that the order needs to know of a micro-batch."""
 
-    turns, in_forward, keeps_activations = 0, True, False
+    in_forward, has_dispatched, keeps_activations = True, False, False
 
 
 Member = TypeVar("Member", bound=Progress)
@@ -33,7 +32,6 @@ class Order(Generic[Member]):
         self.in_flight: deque[Member] = deque()  # in the order of their turns, from the present one
 
     def hand_over(self) -> Member:
-        self.in_flight[0].turns += 1
         self.in_flight.rotate(-1)
         return self.next()
 
@@ -48,7 +46,7 @@ class Order(Generic[Member]):
             and len(self.in_flight) < self.most
             and len(forwards) < IN_FORWARD
             and 2 * sum(each.keeps_activations for each in forwards) < self.most  # the others empty what these fill
-            and all(each.turns >= HEAD_START for each in self.in_flight)
+            and all(each.has_dispatched for each in self.in_flight)  # so that its attention has a transfer to hide
         ):
             self.in_flight.appendleft(self.start(self.waiting.popleft()))
         return self.in_flight[0]

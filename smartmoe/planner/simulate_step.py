@@ -82,6 +82,7 @@ class Timeline:
         self.send(demand.weights)
         arrivals = [self.send(demand.wire / chunks) for _ in range(chunks)]
         self.now += before
+        progress.has_dispatched = True
         yield
         for arrival in arrivals:
             self.now = max(self.now, arrival + demand.other_hop / chunks) + batch
