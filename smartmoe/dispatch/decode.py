@@ -65,7 +65,7 @@ class Decode:
             combine.start(back.pack(sums))
             call.hand_over()
             call.meanwhile.run()
-            call.hand_over()
+            call.hand_over()  # as often as a counted call, which another expert group may be making
             partial = back.unpack(combine.wait())[0].unflatten(0, (ep_group.size, each[0]))
         # torch sums 16-bit values in float32. Without a dtype, CUDA's autocast would also return float32.
         return partial[:, : len(call.x)].sum(0, dtype=partial.dtype)
